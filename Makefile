@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV ?= .venv
+TORCH := torch==2.13.0
+BIN := $(VENV)/bin
+# The two variables let DeepSpeed install without CUDA or a compiler.
+INSTALL := DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(BIN)/pip install --quiet $(TORCH)
+
+.PHONY: test lint demo bench
+
+test: lint $(VENV)/frameworks.stamp
+	$(BIN)/pytest -n 2 -q
+
+lint: $(VENV)/frameworks.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+demo: $(VENV)/dev.stamp
+	$(BIN)/python examples/demo.py
+
+bench: $(VENV)/frameworks.stamp $(VENV)/bench.stamp
+	$(BIN)/python -m benchmarks
+
+$(VENV)/dev.stamp: pyproject.toml requirements/dev.txt
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL)
+	$(INSTALL) --editable . --requirement requirements/dev.txt
+	touch $@
+
+$(VENV)/%.stamp: requirements/%.txt $(VENV)/dev.stamp
+	$(INSTALL) --requirement $<
+	touch $@

@@ -1,0 +1,66 @@
+"""PyTorch code that works in one process works in many, unchanged.
+
+Names load on first use, so that the command line starts without importing torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from torchferry._errors import TorchferryWarning, TransferError
+
+if TYPE_CHECKING:
+    from torchferry._activation.patches import install
+    from torchferry._collate.batching import collate
+    from torchferry._datasets.lines.dataset import LineDataset
+    from torchferry._datasets.packed.dataset import PackedDataset
+    from torchferry._loader.loader import DataLoader
+    from torchferry._loader.sharding import shard
+    from torchferry._process.ranks import spawn
+    from torchferry._transfer.per_process import per_process
+    from torchferry._transfer.registry import register
+    from torchferry._transfer.report import check
+    from torchferry._transfer.standalone import dumps, loads
+
+__all__ = [
+    "DataLoader",
+    "LineDataset",
+    "PackedDataset",
+    "TorchferryWarning",
+    "TransferError",
+    "check",
+    "collate",
+    "dumps",
+    "install",
+    "loads",
+    "per_process",
+    "register",
+    "shard",
+    "spawn",
+]
+
+_HOMES = {
+    "DataLoader": "_loader.loader",
+    "LineDataset": "_datasets.lines.dataset",
+    "PackedDataset": "_datasets.packed.dataset",
+    "check": "_transfer.report",
+    "collate": "_collate.batching",
+    "dumps": "_transfer.standalone",
+    "install": "_activation.patches",
+    "loads": "_transfer.standalone",
+    "per_process": "_transfer.per_process",
+    "register": "_transfer.registry",
+    "shard": "_loader.sharding",
+    "spawn": "_process.ranks",
+}
+
+if not TYPE_CHECKING:  # Hidden from type checkers, so that they still catch a misspelt name.
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'torchferry' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"torchferry.{_HOMES[name]}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *(name for name in globals() if name.startswith("__"))})

@@ -1,0 +1,1 @@
+"""The patches of `run` and `install()`, and their way into other interpreters."""

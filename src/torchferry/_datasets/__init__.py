@@ -1,0 +1,1 @@
+"""Datasets that cost one copy of memory."""

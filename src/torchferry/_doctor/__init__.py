@@ -1,0 +1,1 @@
+"""Watch an unchanged script and report its silent faults and its bottleneck."""

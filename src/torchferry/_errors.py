@@ -1,0 +1,56 @@
+"""The error and the warning that torchferry raises, and the record of what it repaired."""
+
+import os
+import pickle
+import sys
+import warnings
+from collections.abc import Callable
+from types import FrameType
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+
+
+class TransferError(pickle.PicklingError):
+    """An object could not be sent to another process."""
+
+    __module__ = "torchferry"
+
+
+class TorchferryWarning(UserWarning):
+    """torchferry changed something that was wrong, or saw something that may be."""
+
+    __module__ = "torchferry"
+
+
+#: Each is called with (kind, detail) for a repair. Empty unless the doctor is watching.
+repair_listeners: list[Callable[[str, str], None]] = []
+
+_warned: set[str] = set()
+
+
+def repaired(kind: str, detail: str) -> None:
+    """Note something that would have failed under plain Python. Not for hot paths."""
+    for listener in repair_listeners:
+        listener(kind, detail)
+
+
+def is_library_file(path: str) -> bool:
+    """Whether a source file belongs to Python, an installed package or torchferry, and not to the user."""
+    installed = "site-packages" in path or "dist-packages" in path
+    return installed or path.startswith((_PACKAGE, os.path.dirname(os.__file__) + os.sep, "<frozen "))
+
+
+def warn(message: str) -> None:
+    """Warn, blaming the nearest line of the user's code."""
+    level = 1
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and is_library_file(frame.f_code.co_filename):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, TorchferryWarning, stacklevel=level if frame else 2)
+
+
+def warn_once(message: str) -> None:
+    """Warn unless this process has already given the same warning."""
+    if message not in _warned:
+        _warned.add(message)
+        warn(message)

@@ -1,0 +1,1 @@
+"""Batches: their order, the workers that make them and their way back."""

@@ -1,0 +1,95 @@
+"""What this system offers, and anonymous shared memory built on it.
+
+TORCHFERRY_PORTABLE=1 turns off all that only Linux has, so that the paths for macOS and Windows can be tested there.
+"""
+
+import ctypes
+import errno
+import mmap
+import os
+import socket
+import sys
+import tempfile
+import weakref
+from typing import Any
+
+PORTABLE = os.environ.get("TORCHFERRY_PORTABLE") == "1"
+LINUX = sys.platform == "linux" and not PORTABLE
+CAN_PASS_DESCRIPTORS = hasattr(socket, "SCM_RIGHTS") and not PORTABLE
+
+_MAP_FAILED = ctypes.c_void_p(-1).value
+
+if CAN_PASS_DESCRIPTORS:
+    _libc = ctypes.CDLL(None, use_errno=True)
+    _libc.mmap.restype = ctypes.c_void_p
+    _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
+    _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+
+
+def out_of_memory(size: int, error: OSError) -> BaseException:
+    """Explain a failure to get `size` bytes of shared memory, if it means that there is none."""
+    if error.errno not in (errno.ENOMEM, errno.ENOSPC, errno.EFBIG):
+        return error
+    where = "memory" if LINUX else f"memory or space in {tempfile.gettempdir()}"
+    return MemoryError(
+        f"out of memory: torchferry could not get {size / 2**20:,.1f} MiB of shared memory ({error.strerror}). "
+        f"Lower batch_size, num_workers or prefetch_factor, keep fewer batches, or give the job more {where}."
+    )
+
+
+def anonymous_file(purpose: str, size: int = 0) -> int:
+    """Return the descriptor of a file with no name: nothing can leak, and /dev/shm does not bound it."""
+    if LINUX and hasattr(os, "memfd_create"):
+        fd = os.memfd_create(f"torchferry-{purpose}")
+    elif LINUX:  # Some Python builds lack the wrapper, though the C library has the call.
+        fd = _libc.memfd_create(f"torchferry-{purpose}".encode(), 1)
+        if fd < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    else:
+        with tempfile.TemporaryFile(prefix=f"torchferry-{purpose}-") as file:
+            fd = os.dup(file.fileno())
+    try:
+        if size and LINUX:
+            # Reserved now: a shortage is then an error here, not SIGBUS at some later write.
+            os.posix_fallocate(fd, 0, size)
+        elif size:
+            os.ftruncate(fd, size)
+    except OSError as error:
+        os.close(fd)
+        raise out_of_memory(size, error) from None
+    return fd
+
+
+def map_file(fd: int, size: int, *, private: bool = False) -> Any:
+    """Map a file, copy-on-write if `private`, as a writable buffer that is unmapped when its last user dies.
+
+    Python's own mmap keeps a descriptor open for each mapping; this one keeps none.
+    """
+    if not CAN_PASS_DESCRIPTORS:
+        return mmap.mmap(fd, size, access=mmap.ACCESS_COPY if private else mmap.ACCESS_WRITE)
+    flags = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
+    address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0)
+    if address == _MAP_FAILED:
+        raise out_of_memory(size, OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno())))
+    mapping = buffer_at(address, size)
+    weakref.finalize(mapping, _libc.munmap, address, size).atexit = False
+    return mapping
+
+
+class _Memory:
+    """Describes raw memory to NumPy. A ctypes array would leave a new type behind for every size."""
+
+    def __init__(self, address: int, size: int, owner: object) -> None:
+        self.__array_interface__ = {"version": 3, "data": (address, False), "shape": (size,), "typestr": "|u1"}
+        self.owner = owner
+
+
+def buffer_at(address: int, size: int, owner: object = None) -> Any:
+    """View raw memory as a NumPy array of bytes, which keeps `owner` alive and which every view of it refers to."""
+    import numpy
+
+    return numpy.asarray(_Memory(address, size, owner))
+
+
+def address_of(buffer: Any) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))

@@ -1,0 +1,1 @@
+"""Object graph to bytes plus one shared arena."""

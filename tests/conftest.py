@@ -1,0 +1,35 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+# Nothing that a test starts may leave this machine.
+os.environ.update(
+    MASTER_ADDR="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+    DS_ACCELERATOR="cpu",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    WANDB__DISABLE_STATS="true",
+    WANDB__DISABLE_META="true",
+    WANDB__DISABLE_MACHINE_INFO="true",
+    WANDB__DISABLE_VIEWER="true",
+    WANDB__SAVE_REQUIREMENTS="false",
+    WANDB_DISABLE_GIT="true",
+    WANDB_DISABLE_CODE="true",
+    WANDB_SAGEMAKER_DISABLE="true",
+    WANDB_CONSOLE="off",
+    WANDB_SILENT="true",
+)
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=50, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
