@@ -1,0 +1,1 @@
+"""torchferry beside its peers, in one run: `python -m benchmarks --help`."""

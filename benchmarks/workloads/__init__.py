@@ -1,0 +1,1 @@
+"""One module a family of workloads, each with a list named `WORKLOADS`."""
