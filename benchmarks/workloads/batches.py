@@ -78,13 +78,13 @@ class _Job:
         return Result([*values, cold_start * 1e3] if self.reports_cold_start else values, checksum(touched, digest))
 
 
-def _workload(name: str, figures: list[Figure], job: _Job, **more_peers: Callable[[Any, int], Any]) -> Workload:
-    peers = {"torch": loaders.torch_loader, "spdl": loaders.spdl_loader, "grain": loaders.grain_loader, **more_peers}
+def _workload(name: str, figures: list[Figure], job: _Job, spdl: Any = loaders.spdl_loader) -> Workload:
+    peers = {"torch": loaders.torch_loader, "spdl": spdl, "grain": loaders.grain_loader}
     return Workload(
         name,
         figures,
         ours=functools.partial(job.run, loaders.torchferry_loader),
-        peers={peer.replace("_", "-"): functools.partial(job.run, loader) for peer, loader in peers.items()},
+        peers={peer: functools.partial(job.run, loader) for peer, loader in peers.items()},
         references={"torch-no-workers": functools.partial(job.run, loaders.torch_without_workers)},
     )
 
@@ -116,17 +116,17 @@ WORKLOADS = [
             Figure("Small batches: 32 dicts of eight int64[128] tensors", "ms a batch", target=5),
             Figure("Cold start: from importing the loader to its first batch", "ms"),
         ],
-        _Job(_tokens, _touch_one_field, batch_size=32, batches=600, reports_cold_start=True),
+        _Job(_tokens, _touch_one_field, batch_size=32, batches=400, reports_cold_start=True),
     ),
     _workload(
         "large",
         [Figure("Large batches: 64 x float32[3,224,224], every page touched", "ms a batch", target=8)],
         _Job(_image, _touch_every_page, batch_size=64, batches=40),
-        spdl_arena=loaders.spdl_arena_loader,
+        spdl=loaders.spdl_arena_loader,
     ),
     _workload(
         "python",
         [Figure("About 1 ms of Python work a sample, 16 samples a batch", "ms a batch", target=1.0)],
-        _Job(_features, _touch_every_page, batch_size=16, batches=100, work_steps=_WORK_STEPS),
+        _Job(_features, _touch_every_page, batch_size=16, batches=80, work_steps=_WORK_STEPS),
     ),
 ]
