@@ -1,4 +1,4 @@
-"""Where index files live, and how one is replaced.
+"""Where index files live, and how one is written.
 
 They are never beside the data, which may be read-only and which globs go through. A file appears whole or not at
 all. Locks only spare ranks from doing the same work twice: nothing goes wrong on a file system that has none.
@@ -66,14 +66,13 @@ def turn_to_write(path: str) -> Iterator[bool]:
 
 
 @contextlib.contextmanager
-def replacing(path: str, *, locked: bool, source: str) -> Iterator[BinaryIO]:
-    """Write a file that takes the place of `path` if all goes well."""
+def draft(path: str, *, locked: bool, source: str) -> Iterator[BinaryIO]:
+    """Open a file beside `path`, and delete it afterwards unless it was renamed."""
     # A fixed name reclaims what a killed build left. It names the host, as some network locks stop at the machine.
     partial = f"{path}.{socket.gethostname() if locked else uuid.uuid4().hex}.partial"
     try:
         with open(partial, "wb") as file:
             yield file
-        os.replace(partial, path)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise

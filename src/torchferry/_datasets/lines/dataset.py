@@ -2,7 +2,6 @@
 
 import bisect
 import itertools
-from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -43,7 +42,7 @@ class LineDataset(Selection):
     def _read(self, position: int) -> Any:
         which = bisect.bisect_right(self._starts, position) - 1
         file = self._files[which]
-        line, number = _bare_line(file, position - self._starts[which])
+        line, number = file.read(position - self._starts[which])
         as_json = self._parse is parse_json
         try:
             return parse_json(line) if as_json else self._parse(line.decode())
@@ -51,16 +50,11 @@ class LineDataset(Selection):
             raise ValueError(f"{file.name}:{number}: {describe_failure(error, line, as_json=as_json)}") from error
 
 
-def _bare_line(file: LineFile, record: int) -> tuple[bytes, int]:
-    line, number = file.read(record)
-    return line.removeprefix(BOM_UTF8).rstrip(b"\r\n"), number
-
-
 def _refuse_whole_documents(files: list[LineFile]) -> None:
     """Name a file that holds one JSON document instead of a record on each line."""
     lone_array, records_are_arrays = None, False
     for file in filter(len, files):
-        line, number = _bare_line(file, 0)
+        line, number = file.read(0)
         line = line.strip()
         if line == b"{":
             raise ValueError(

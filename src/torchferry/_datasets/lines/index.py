@@ -6,6 +6,7 @@ The trailer has a checksum, and each entry has its line's, so damage anywhere is
 costs the same at any size. An index is used only for a data file with the stamp that it was built from.
 """
 
+import contextlib
 import os
 import shutil
 import struct
@@ -50,6 +51,15 @@ class Index(NamedTuple):
     def has_records_of(self, other: "Index") -> bool:
         return (self.records, self.fingerprint) == (other.records, other.fingerprint)
 
+    def trailer(self) -> bytes:
+        summary = _SUMMARY.pack(*self.stamp, self.copy_bytes, self.records, self.fingerprint)
+        return summary + zlib.crc32(summary, _VERSION).to_bytes(4, "little")
+
+    def is_stored_in(self, file: BinaryIO) -> bool:
+        """Whether an index file has these records at these places, whatever its stamp."""
+        stored = _read_trailer(file, self.path)
+        return stored is not None and stored._replace(stamp=self.stamp) == self
+
 
 def get_index(source: str, name: str, *, rebuild: bool = False) -> Index:
     """Return the index of a file as it is now, from the cache unless `rebuild` is set. Errors call the file `name`."""
@@ -60,30 +70,41 @@ def get_index(source: str, name: str, *, rebuild: bool = False) -> Index:
         with cache.turn_to_write(path) as locked:
             if not rebuild and (index := _cached(path, data)):  # Another rank built it while this one waited.
                 return index
-            with cache.replacing(path, locked=locked, source=name) as output:
-                return _build(data, name, output, path)
+            with cache.draft(path, locked=locked, source=name) as output:
+                index = _build(data, name, output, path)
+                output.close()
+                if rebuild or not _restamp(index):
+                    os.replace(output.name, path)
+                return index
 
 
-def read_trailer(file: BinaryIO, path: str) -> Index | None:
+def _read_trailer(file: BinaryIO, path: str) -> Index | None:
     """Return what an index file says of itself, or None if it is damaged."""
     size = file.seek(0, os.SEEK_END)
     file.seek(max(size - _TRAILER_BYTES, 0))
     trailer = file.read(_TRAILER_BYTES)
-    if len(trailer) != _TRAILER_BYTES or trailer != _with_checksum(trailer[: _SUMMARY.size]):
+    if len(trailer) != _TRAILER_BYTES:
         return None
     fields = _SUMMARY.unpack_from(trailer)
     index = Index(path, fields[:4], *fields[4:])
-    return index if size == index.copy_bytes + index.records * ENTRY.size + _TRAILER_BYTES else None
+    whole = size == index.copy_bytes + index.records * ENTRY.size + _TRAILER_BYTES
+    return index if whole and trailer == index.trailer() else None
 
 
-def _with_checksum(summary: bytes) -> bytes:
-    return summary + zlib.crc32(summary, _VERSION).to_bytes(4, "little")
+def _restamp(index: Index) -> bool:
+    """Keep the cached file if only its stamp is out of date: on NFS, replacing it would break other nodes' mappings."""
+    with contextlib.suppress(OSError), open(index.path, "r+b") as file:
+        if index.is_stored_in(file):
+            file.seek(-_TRAILER_BYTES, os.SEEK_END)
+            file.write(index.trailer())
+            return True
+    return False
 
 
 def _cached(path: str, data: BinaryIO) -> Index | None:
     try:
         with open(path, "rb") as file:
-            index = read_trailer(file, path)
+            index = _read_trailer(file, path)
     except OSError:
         return None
     return index if index and index.stamp == stamp_of(data.fileno()) else None
@@ -100,11 +121,11 @@ def _build(data: BinaryIO, name: str, output: BinaryIO, path: str) -> Index:
             fingerprint = zlib.crc32(run, fingerprint)
         if stamp_of(data.fileno()) != stamp:
             raise RuntimeError(f"{name} changed while it was being indexed. Open it once it is completely written.")
-        summary = output.tell(), entries.tell() // ENTRY.size, fingerprint
+        index = Index(path, stamp, output.tell(), entries.tell() // ENTRY.size, fingerprint)
         entries.seek(0)
         shutil.copyfileobj(entries, output)
-    output.write(_with_checksum(_SUMMARY.pack(*stamp, *summary)))
-    return Index(path, stamp, *summary)
+    output.write(index.trailer())
+    return index
 
 
 def _outwait_tick(changed_ns: int) -> None:

@@ -1,24 +1,29 @@
 """Read one file's records by number: each as it was when the file was opened, or not at all.
 
-Entries and lines are read by position, so threads and forked children share no file offset, a process's memory does
-not grow with what it has read, and a file cut short is an error where a mapping would give SIGBUS. Descriptors are
-opened on demand, never travel, and are bounded for the whole process.
+The index is mapped, and lines are read by position: threads and forked children share no file offset, private memory
+does not grow with what was read, and a data file cut short is an error where a mapping would give SIGBUS.
+Descriptors are opened on demand, never travel, and are bounded for the whole process.
 """
 
 import collections
+import contextlib
+import mmap
 import os
 import sys
 import threading
+import time
 import weakref
-import zlib
+from codecs import BOM_UTF8
 from typing import Any
 
-from torchferry._datasets.lines.index import Index, get_index, read_trailer, stamp_of
-from torchferry._datasets.lines.scanning import ENTRY, MAX_LINE_BYTES
+from torchferry._datasets.lines.index import Index, get_index, stamp_of
+from torchferry._datasets.lines.scanning import ENTRY, MAX_LINE_BYTES, line_checksum
 
-# Each open file costs two descriptors. Staying well below 1,024 keeps the program's own ones usable with select().
+# An open file costs two or three descriptors. Staying below 1,024 keeps the program's own ones usable with select().
 _MOST_OPEN_FILES = 256
-_DESCRIPTORS_ALLOWED_A_FILE = 8
+_DESCRIPTORS_ALLOWED_A_FILE = 12
+# Checksums guard each line that is read. A stat notices changes to other lines, but costs a third of a read.
+_CHECK_SECONDS = 1e-4
 
 _seek_lock = threading.Lock()
 _opened: collections.deque[weakref.ref["LineFile"]] = collections.deque()
@@ -39,16 +44,24 @@ def _open_files_allowed() -> int:
     return _MOST_OPEN_FILES if limit < 0 else min(limit // _DESCRIPTORS_ALLOWED_A_FILE, _MOST_OPEN_FILES)
 
 
-class _Descriptors:
+class _IndexReplaced(Exception):
+    """The cache no longer holds the index that a file was opened with."""
+
+
+class _OpenFile:
     """A data file and its index, open until the last thread lets go of them."""
 
     def __init__(self, source: str, index: Index) -> None:
-        self.index = index
-        with open(source, "rb", buffering=0) as data, open(index.path, "rb", buffering=0) as entries:
-            found = read_trailer(entries, index.path)
-            self.usable = found is not None and found.has_records_of(index) and found.copy_bytes == index.copy_bytes
-            self.data, self.entries = self._keep(data.fileno()), self._keep(entries.fileno())
-        self.text = self.entries if index.copy_bytes else self.data
+        self._index = index
+        self._next_check = 0.0
+        with open(source, "rb", buffering=0) as data, open(index.path, "rb", buffering=0) as cached:
+            if not index.is_stored_in(cached):
+                raise _IndexReplaced
+            self._entries = mmap.mmap(cached.fileno(), 0, access=mmap.ACCESS_READ)
+            self._data = self._keep(data.fileno())
+            self._text = self._keep(cached.fileno()) if index.copy_bytes else self._data
+        self._first_entry = index.copy_bytes
+        self._text_bytes = index.copy_bytes or index.stamp[0]
 
     def _keep(self, descriptor: int) -> int:
         kept = os.dup(descriptor)
@@ -57,15 +70,17 @@ class _Descriptors:
 
     def read(self, record: int) -> tuple[bytes, int] | None:
         """Return a line and its number, or None if either file is no longer what it was."""
-        index = self.index
-        entry = _read_at(self.entries, ENTRY.size, index.copy_bytes + record * ENTRY.size)
-        if not self.usable or len(entry) != ENTRY.size:
+        if (now := time.perf_counter()) > self._next_check:
+            if stamp_of(self._data) != self._index.stamp:
+                return None
+            self._next_check = now + _CHECK_SECONDS
+        start, number, length, checksum = ENTRY.unpack_from(self._entries, self._first_entry + record * ENTRY.size)
+        if length > MAX_LINE_BYTES or not 0 <= start < self._text_bytes:
             return None
-        start, number, length, checksum = ENTRY.unpack(entry)
-        if not (0 < length <= MAX_LINE_BYTES and 0 <= start < (index.copy_bytes or index.stamp[0])):
+        line = _read_at(self._text, length, start)
+        if line_checksum(line) != checksum:
             return None
-        line = _read_at(self.text, length, start)
-        return (line, number) if zlib.crc32(line) == checksum and stamp_of(self.data) == index.stamp else None
+        return line.removeprefix(BOM_UTF8).rstrip(b"\r\n"), number
 
 
 class LineFile:
@@ -73,30 +88,30 @@ class LineFile:
         self.name = name
         self._source = os.path.realpath(name)
         self._index = get_index(self._source, name)
-        self._descriptors: _Descriptors | None = None
+        self._open_file: _OpenFile | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_descriptors": None}
+        return {**vars(self), "_open_file": None}
 
     def __len__(self) -> int:
         return self._index.records
 
     def read(self, record: int) -> tuple[bytes, int]:
-        """Return a record's line, as stored, and its line number."""
+        """Return a record's line, without its line end, and its line number."""
         try:
-            found = (self._descriptors or self._open()).read(record)
-        except FileNotFoundError:
+            found = (self._open_file or self._open()).read(record)
+        except (FileNotFoundError, _IndexReplaced):
             found = None
         return found or self._recover(record)
 
-    def _open(self) -> _Descriptors:
+    def _open(self) -> _OpenFile:
         allowed = _open_files_allowed()
         while len(_opened) >= allowed:
             if (oldest := _opened.popleft()()) is not None:
-                oldest._descriptors = None
-        descriptors = self._descriptors = _Descriptors(self._source, self._index)
+                oldest._open_file = None
+        open_file = self._open_file = _OpenFile(self._source, self._index)
         _opened.append(weakref.ref(self))
-        return descriptors
+        return open_file
 
     def _recover(self, record: int) -> tuple[bytes, int]:
         """Go on if the records are the same: a `touch`, a `chmod` or a cleared cache must not end a long run."""
@@ -105,8 +120,9 @@ class LineFile:
             if not index.has_records_of(self._index):
                 break
             self._index = index
-            if found := self._open().read(record):
-                return found
+            with contextlib.suppress(_IndexReplaced):
+                if found := self._open().read(record):
+                    return found
         raise RuntimeError(
             f"{self.name} has changed since the LineDataset was made, so its indices no longer mean the same records. "
             "Make a new LineDataset, and keep the file as it is while that is in use."

@@ -2,18 +2,24 @@
 
 import io
 import struct
-import zlib
 from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
 
 import numpy
+import xxhash
 
 #: Far above real records (a long book is 5 MB), yet reached within a second in a file that has no line ends.
 MAX_LINE_BYTES = 128 * 2**20
 
-#: A record's first byte, its line number, and its length and CRC-32 with the line end.
-ENTRY = struct.Struct("<qQII")
-_ENTRIES = numpy.dtype([("start", "<i8"), ("number", "<u8"), ("length", "<u4"), ("checksum", "<u4")])
+#: On lines of a few hundred bytes, zlib's CRC would take longer than all the rest of the scan.
+line_checksum = xxhash.xxh3_64_intdigest
+
+#: A record's first byte, its line number, and its length and checksum with the line end.
+ENTRY = struct.Struct("<qQIQ")
+_ENTRIES = numpy.dtype([("start", "<i8"), ("number", "<u8"), ("length", "<u4"), ("checksum", "<u8")])
+
+# Files that were joined with `cat` have byte order marks in the middle, too.
+_MAY_START_BLANK_LINE = numpy.array([bytes([byte]).isspace() or byte == BOM_UTF8[0] for byte in range(256)])
 
 
 def scan(chunks: Iterable[bytes], name: str) -> Iterator[bytes]:
@@ -32,27 +38,31 @@ def scan(chunks: Iterable[bytes], name: str) -> Iterator[bytes]:
             continue
         lines[0] = bytes(unfinished)
         unfinished = bytearray(b"" if chunk.endswith(b"\n") else lines.pop())
-        entries, start = _entries(lines, start, number)
+        entries, start = _entries(lines, start, number, chunk, chunk.index(b"\n") + 1)
         number += len(lines)
         yield entries
     if unfinished:
-        yield _entries([bytes(unfinished)], start, number)[0]
+        yield _entries([bytes(unfinished)], start, number, b"", 0)[0]
 
 
-def _entries(lines: list[bytes], start: int, number: int) -> tuple[bytes, int]:
-    """Return the lines' entries and where the next line starts. No bytecode runs for a line: `map` stays in C."""
+def _entries(lines: list[bytes], start: int, number: int, chunk: bytes, second: int) -> tuple[bytes, int]:
+    """Return the lines' entries and where the next line starts. All but the first lie in `chunk`, from `second` on.
+
+    No bytecode runs for an ordinary line: `map` stays in C.
+    """
     count = len(lines)
     lengths = numpy.fromiter(map(len, lines), numpy.int64, count)
-    ends = start + lengths.cumsum()
+    ends = lengths.cumsum()
     entries = numpy.empty(count, _ENTRIES)
-    entries["start"] = ends - lengths
+    entries["start"] = ends - lengths + start
     entries["number"] = numpy.arange(number, number + count)
     entries["length"] = lengths
-    entries["checksum"] = numpy.fromiter(map(zlib.crc32, lines), numpy.uint32, count)
-    # Files that were joined with `cat` have byte order marks in the middle, too.
-    unmarked = map(bytes.removeprefix, lines, [BOM_UTF8] * count)
-    filled = numpy.fromiter(map(bool, map(bytes.lstrip, unmarked)), bool, count)
-    return (entries if filled.all() else entries[filled]).tobytes(), int(ends[-1])
+    entries["checksum"] = numpy.fromiter(map(line_checksum, lines), numpy.uint64, count)
+    first_bytes = numpy.frombuffer(chunk, numpy.uint8)[ends[:-1] + (second - lengths[0])]
+    suspects = [0, *(_MAY_START_BLANK_LINE[first_bytes].nonzero()[0] + 1).tolist()]
+    if blank := [at for at in suspects if not lines[at].removeprefix(BOM_UTF8).lstrip()]:
+        entries = numpy.delete(entries, blank)
+    return entries.tobytes(), start + int(ends[-1])
 
 
 def _too_long(line: bytearray, name: str, number: int) -> ValueError:
