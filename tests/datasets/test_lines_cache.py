@@ -142,9 +142,13 @@ def test_touching_the_file_ends_nothing_and_keeps_the_index_file(path, cache, bu
     assert (len(builds), stored.stat().st_ino) == (2, inode)
 
 
-def test_a_cleared_cache_ends_nothing(path, cache):
+@pytest.mark.parametrize("content", [None, b"", b"x" * 10_000], ids=["deleted", "emptied", "overwritten"])
+def test_losing_the_cache_ends_nothing(path, cache, content):
     pickled = pickle.dumps(LineDataset(path))
-    shutil.rmtree(cache)
+    if content is None:
+        shutil.rmtree(cache)
+    else:
+        next(cache.glob("*.v1")).write_bytes(content)
     assert list(pickle.loads(pickled)) == NUMBERS
 
 

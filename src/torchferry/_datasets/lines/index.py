@@ -6,7 +6,7 @@ The trailer has a checksum, and each entry has its line's, so damage anywhere is
 costs the same at any size. An index is used only for a data file with the stamp that it was built from.
 """
 
-import contextlib
+import mmap
 import os
 import shutil
 import struct
@@ -14,7 +14,7 @@ import tempfile
 import time
 import zlib
 from collections.abc import Iterator
-from typing import BinaryIO, NamedTuple
+from typing import IO, BinaryIO, NamedTuple
 
 from torchferry._datasets.lines import cache
 from torchferry._datasets.lines.decoding import decode
@@ -22,8 +22,11 @@ from torchferry._datasets.lines.scanning import ENTRY, scan
 
 # Raise it with any change to the layout or to what counts as a record. It is part of the file's name.
 _VERSION = 1
-_SUMMARY = struct.Struct("<qqqQ QQI")
-_TRAILER_BYTES = _SUMMARY.size + 4
+# The trailer is a stamp, a summary of the contents, and a CRC of both.
+_STAMP = struct.Struct("<qqqQ")
+_SUMMARY = struct.Struct("<QQI")
+_CRC = struct.Struct("<I")
+_TRAILER_BYTES = _STAMP.size + _SUMMARY.size + _CRC.size
 
 # Two writes within one tick of the file system's clock get the same times. Kernels tick every 10 ms or faster;
 # file systems that keep whole seconds tick every 2 s or faster.
@@ -51,14 +54,20 @@ class Index(NamedTuple):
     def has_records_of(self, other: "Index") -> bool:
         return (self.records, self.fingerprint) == (other.records, other.fingerprint)
 
-    def trailer(self) -> bytes:
-        summary = _SUMMARY.pack(*self.stamp, self.copy_bytes, self.records, self.fingerprint)
-        return summary + zlib.crc32(summary, _VERSION).to_bytes(4, "little")
+    @property
+    def file_bytes(self) -> int:
+        return self.copy_bytes + self.records * ENTRY.size + _TRAILER_BYTES
 
-    def is_stored_in(self, file: BinaryIO) -> bool:
+    def trailer(self) -> bytes:
+        fields = _STAMP.pack(*self.stamp) + self._summary()
+        return fields + _CRC.pack(zlib.crc32(fields, _VERSION))
+
+    def is_stored_in(self, file: mmap.mmap) -> bool:
         """Whether an index file has these records at these places, whatever its stamp."""
-        stored = _read_trailer(file, self.path)
-        return stored is not None and stored._replace(stamp=self.stamp) == self
+        return len(file) == self.file_bytes and file[-_SUMMARY.size - _CRC.size : -_CRC.size] == self._summary()
+
+    def _summary(self) -> bytes:
+        return _SUMMARY.pack(self.copy_bytes, self.records, self.fingerprint)
 
 
 def get_index(source: str, name: str, *, rebuild: bool = False) -> Index:
@@ -78,54 +87,56 @@ def get_index(source: str, name: str, *, rebuild: bool = False) -> Index:
                 return index
 
 
-def _read_trailer(file: BinaryIO, path: str) -> Index | None:
-    """Return what an index file says of itself, or None if it is damaged."""
-    size = file.seek(0, os.SEEK_END)
-    file.seek(max(size - _TRAILER_BYTES, 0))
-    trailer = file.read(_TRAILER_BYTES)
-    if len(trailer) != _TRAILER_BYTES:
+def _cached(path: str, data: BinaryIO) -> Index | None:
+    """Return the stored index, unless it is missing, damaged or stale."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            size = file.seek(-_TRAILER_BYTES, os.SEEK_END) + _TRAILER_BYTES
+            trailer = file.read(_TRAILER_BYTES)
+    except OSError:
         return None
-    fields = _SUMMARY.unpack_from(trailer)
-    index = Index(path, fields[:4], *fields[4:])
-    whole = size == index.copy_bytes + index.records * ENTRY.size + _TRAILER_BYTES
-    return index if whole and trailer == index.trailer() else None
+    index = Index(path, stamp_of(data.fileno()), *_SUMMARY.unpack_from(trailer, _STAMP.size))
+    return index if size == index.file_bytes and trailer == index.trailer() else None
 
 
 def _restamp(index: Index) -> bool:
     """Keep the cached file if only its stamp is out of date: on NFS, replacing it would break other nodes' mappings."""
-    with contextlib.suppress(OSError), open(index.path, "r+b") as file:
-        if index.is_stored_in(file):
+    try:
+        with open(index.path, "r+b") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as stored:
+            if not index.is_stored_in(stored):
+                return False
             file.seek(-_TRAILER_BYTES, os.SEEK_END)
             file.write(index.trailer())
-            return True
-    return False
-
-
-def _cached(path: str, data: BinaryIO) -> Index | None:
-    try:
-        with open(path, "rb") as file:
-            index = _read_trailer(file, path)
-    except OSError:
-        return None
-    return index if index and index.stamp == stamp_of(data.fileno()) else None
+    except (OSError, ValueError):  # An empty file cannot be mapped.
+        return False
+    return True
 
 
 def _build(data: BinaryIO, name: str, output: BinaryIO, path: str) -> Index:
     stamp = stamp_of(data.fileno())
     _outwait_tick(changed_ns=stamp[2])
     text = decode(data, name)
-    fingerprint = 0
-    with tempfile.TemporaryFile(dir=os.path.dirname(path)) as entries:
-        for run in scan(text.chunks if text.verbatim else _copying(text.chunks, output), name):
-            entries.write(run)
-            fingerprint = zlib.crc32(run, fingerprint)
-        if stamp_of(data.fileno()) != stamp:
-            raise RuntimeError(f"{name} changed while it was being indexed. Open it once it is completely written.")
-        index = Index(path, stamp, output.tell(), entries.tell() // ENTRY.size, fingerprint)
-        entries.seek(0)
-        shutil.copyfileobj(entries, output)
+    if text.verbatim:
+        index = Index(path, stamp, 0, *_write_entries(text.chunks, name, output))
+    else:
+        with tempfile.TemporaryFile(dir=os.path.dirname(path)) as entries:
+            records, fingerprint = _write_entries(_copying(text.chunks, output), name, entries)
+            index = Index(path, stamp, output.tell(), records, fingerprint)
+            entries.seek(0)
+            shutil.copyfileobj(entries, output)
+    if stamp_of(data.fileno()) != stamp:
+        raise RuntimeError(f"{name} changed while it was being indexed. Open it once it is completely written.")
     output.write(index.trailer())
     return index
+
+
+def _write_entries(chunks: Iterator[bytes], name: str, output: IO[bytes]) -> tuple[int, int]:
+    """Return the number of records and their fingerprint."""
+    fingerprint = 0
+    for entries in scan(chunks, name):
+        output.write(entries)
+        fingerprint = zlib.crc32(entries, fingerprint)
+    return output.tell() // ENTRY.size, fingerprint
 
 
 def _outwait_tick(changed_ns: int) -> None:

@@ -13,7 +13,7 @@ _LONG_NUMBER = b"0" * 19
 
 def parse_json(line: str | bytes) -> Any:
     data = line.encode("utf-8", "surrogatepass") if isinstance(line, str) else line
-    if _LONG_NUMBER not in data.translate(_DIGITS_TO_ZERO):
+    if data.translate(_DIGITS_TO_ZERO).find(_LONG_NUMBER) < 0:  # `in` is slower: it first tries for an integer.
         try:
             return orjson.loads(data)
         except orjson.JSONDecodeError:

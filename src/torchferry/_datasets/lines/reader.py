@@ -14,16 +14,18 @@ import threading
 import time
 import weakref
 from codecs import BOM_UTF8
+from collections.abc import Callable
 from typing import Any
 
 from torchferry._datasets.lines.index import Index, get_index, stamp_of
 from torchferry._datasets.lines.scanning import ENTRY, MAX_LINE_BYTES, line_checksum
 
-# An open file costs two or three descriptors. Staying below 1,024 keeps the program's own ones usable with select().
+# An open file costs three descriptors. Staying below 1,024 keeps the program's own ones usable with select().
 _MOST_OPEN_FILES = 256
 _DESCRIPTORS_ALLOWED_A_FILE = 12
 # Checksums guard each line that is read. A stat notices changes to other lines, but costs a third of a read.
 _CHECK_SECONDS = 1e-4
+_READ_BYTES = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 _seek_lock = threading.Lock()
 _opened: collections.deque[weakref.ref["LineFile"]] = collections.deque()
@@ -54,19 +56,26 @@ class _OpenFile:
     def __init__(self, source: str, index: Index) -> None:
         self._index = index
         self._next_check = 0.0
-        with open(source, "rb", buffering=0) as data, open(index.path, "rb", buffering=0) as cached:
-            if not index.is_stored_in(cached):
-                raise _IndexReplaced
-            self._entries = mmap.mmap(cached.fileno(), 0, access=mmap.ACCESS_READ)
-            self._data = self._keep(data.fileno())
-            self._text = self._keep(cached.fileno()) if index.copy_bytes else self._data
         self._first_entry = index.copy_bytes
         self._text_bytes = index.copy_bytes or index.stamp[0]
+        self._descriptors: list[int] = []
+        self._data = self._open(source)
+        cached = self._open(index.path)
+        try:
+            self._entries = mmap.mmap(cached, index.file_bytes, access=mmap.ACCESS_READ)
+        except ValueError:  # The file is too short.
+            raise _IndexReplaced from None
+        if not index.is_stored_in(self._entries):
+            raise _IndexReplaced
+        self._text = cached if index.copy_bytes else self._data
 
-    def _keep(self, descriptor: int) -> int:
-        kept = os.dup(descriptor)
-        weakref.finalize(self, os.close, kept).atexit = False
-        return kept
+    def _open(self, path: str) -> int:
+        self._descriptors.append(os.open(path, _READ_BYTES))
+        return self._descriptors[-1]
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:  # `os` may be gone at exit.
+        for descriptor in self._descriptors:
+            close(descriptor)
 
     def read(self, record: int) -> tuple[bytes, int] | None:
         """Return a line and its number, or None if either file is no longer what it was."""

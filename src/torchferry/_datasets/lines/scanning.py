@@ -12,11 +12,11 @@ import xxhash
 MAX_LINE_BYTES = 128 * 2**20
 
 #: On lines of a few hundred bytes, zlib's CRC would take longer than all the rest of the scan.
-line_checksum = xxhash.xxh3_64_intdigest
+line_checksum = xxhash.xxh3_64_digest
 
 #: A record's first byte, its line number, and its length and checksum with the line end.
-ENTRY = struct.Struct("<qQIQ")
-_ENTRIES = numpy.dtype([("start", "<i8"), ("number", "<u8"), ("length", "<u4"), ("checksum", "<u8")])
+ENTRY = struct.Struct("<qQI8s")
+_ENTRIES = numpy.dtype([("start", "<i8"), ("number", "<u8"), ("length", "<u4"), ("checksum", "V8")])
 
 # Files that were joined with `cat` have byte order marks in the middle, too.
 _MAY_START_BLANK_LINE = numpy.array([bytes([byte]).isspace() or byte == BOM_UTF8[0] for byte in range(256)])
@@ -57,7 +57,7 @@ def _entries(lines: list[bytes], start: int, number: int, chunk: bytes, second: 
     entries["start"] = ends - lengths + start
     entries["number"] = numpy.arange(number, number + count)
     entries["length"] = lengths
-    entries["checksum"] = numpy.fromiter(map(line_checksum, lines), numpy.uint64, count)
+    entries["checksum"] = numpy.frombuffer(b"".join(map(line_checksum, lines)), "V8")
     first_bytes = numpy.frombuffer(chunk, numpy.uint8)[ends[:-1] + (second - lengths[0])]
     suspects = [0, *(_MAY_START_BLANK_LINE[first_bytes].nonzero()[0] + 1).tolist()]
     if blank := [at for at in suspects if not lines[at].removeprefix(BOM_UTF8).lstrip()]:
