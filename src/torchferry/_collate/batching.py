@@ -13,10 +13,9 @@ import numpy as np
 import torch
 from torch.utils.data._utils import collate as stock
 
-from torchferry._collate.refusals import Path, Refusal, is_graph
+from torchferry._collate.refusals import ATTRIBUTE, ITEM, Path, Refusal, is_graph
 from torchferry._collate.stacking import stack_arrays, stack_tensors
 
-_ITEM, _ATTRIBUTE = "[{!r}]", ".{}"
 _NUMERIC_KINDS = "biufc"
 
 
@@ -59,8 +58,8 @@ def collate_field(values: Sequence[Any], path: Path) -> Any:
     except Exception as error:
         if any(value is None for value in values):  # Only looked for now, so that other batches do not pay.
             return _with_gaps(values, path)
-        if registered is not None and getattr(registered, "__module__", None) != stock.__name__:
-            raise  # From the user's own function, whose traceback matters.
+        if registered is not None and registered not in _STOCK_RULES.values():
+            raise Refusal(error, path, None) from None  # The user's own function speaks for itself.
         raise Refusal(error, path, values) from None
 
 
@@ -103,25 +102,23 @@ def _collate_arrays(arrays: Sequence[Any], path: Path) -> Any:
 def _collate_unregistered(values: Sequence[Any], path: Path) -> Any:
     first = values[0]
     if type(first) is dict or isinstance(first, Mapping):
-        fields = {key: collate_field([value[key] for value in values], (*path, (_ITEM, key))) for key in first}
+        fields = {key: collate_field([value[key] for value in values], (*path, (ITEM, key))) for key in first}
         return fields if type(first) is dict else _mapping_like(first, fields)
     if isinstance(first, tuple) and hasattr(first, "_fields"):
         columns = zip(first._fields, *values, strict=False)
-        return type(first)(*(collate_field(column[1:], (*path, (_ATTRIBUTE, column[0]))) for column in columns))
+        return type(first)(*(collate_field(column[1:], (*path, (ATTRIBUTE, column[0]))) for column in columns))
     if isinstance(first, Sequence):
         if len(set(map(len, values))) > 1:
             raise RuntimeError("each element in list of batch should be of equal size")
-        items = [collate_field(column, (*path, (_ITEM, at))) for at, column in enumerate(zip(*values, strict=False))]
+        items = [collate_field(column, (*path, (ITEM, at))) for at, column in enumerate(zip(*values, strict=False))]
         return items if type(first) is list or isinstance(first, tuple) else _sequence_like(first, items)
-    if first is None:
-        return _with_gaps(values, path)
     if is_graph(first):
         from torch_geometric.data import Batch
 
         return Batch.from_data_list(list(values))
     if dataclasses.is_dataclass(type(first)):
         return _collate_dataclasses(values, path)
-    return list(values)
+    return _with_gaps(values, path) if any(value is None for value in values) else list(values)
 
 
 def _mapping_like(model: Any, fields: dict[Any, Any]) -> Any:
@@ -159,7 +156,7 @@ def _collate_dataclasses(values: Sequence[Any], path: Path) -> Any:
         for name in names
         if hasattr(first, name) and not isinstance(getattr(cls, name, None), functools.cached_property)
     ]
-    columns = (collate_field([getattr(value, name) for value in values], (*path, (_ATTRIBUTE, name))) for name in kept)
+    columns = (collate_field([getattr(value, name) for value in values], (*path, (ATTRIBUTE, name))) for name in kept)
     return new_dataclass(cls, zip(kept, columns, strict=True))
 
 

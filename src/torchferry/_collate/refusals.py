@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-#: The way from a sample to a field, as (format, key) steps: ("[{!r}]", "image") or (".{}", "label").
+#: The way from a sample to a field, in steps such as (ITEM, "image") or (ATTRIBUTE, "label").
 Path = tuple[tuple[str, Any], ...]
+ITEM, ATTRIBUTE = "[{!r}]", ".{}"
 
 _PAD = "Give every sample the same size there (pad, crop or resize), or pass a collate_fn that pads."
 _ALIKE = "Give every sample the same structure, or pass a collate_fn of your own."
@@ -22,35 +23,37 @@ _SKIP = (
 
 
 class Refusal(Exception):
-    """Carries an error from the field that caused it up to where the samples' indices are known."""
+    """Carries an error from the field that caused it up to where the samples' indices are known.
 
-    def __init__(self, error: Exception, path: Path, values: Sequence[Any]) -> None:
+    With no `values`, the error is passed on as it is.
+    """
+
+    def __init__(self, error: Exception, path: Path, values: Sequence[Any] | None) -> None:
         self.error, self.path, self.values = error, path, values
 
     def explained(self, indices: Sequence[Any] | None) -> Exception:
-        def name(position: int) -> str:
-            if indices is None or len(indices) != len(self.values):  # __getitems__ may return any number.
-                return f"the sample at position {position} of the batch"
-            index = indices[position]
-            return f"dataset[{index.tolist() if isinstance(index, torch.Tensor | np.generic) else index!r}]"
+        kind = type(self.error)
+        if self.values is None or kind.__module__ != "builtins" or len(self.error.args) != 1:
+            return self.error
+        message = f"{self.error}\n\n  {_detail(self.path, self.values, indices)}"
+        return kind(_Verbatim(message) if kind is KeyError else message).with_traceback(self.error.__traceback__)
 
-        field = "sample" + "".join(step.format(key) for step, key in self.path)
-        first = self.values[0]
-        for position, value in enumerate(self.values):
-            if value is None:
-                return self._with(f"{name(position)} is None, while other samples of its batch are not.\n  {_SKIP}")
-        for position, other in enumerate(self.values):
-            for within, mine, theirs, remedy in _differences(first, other):
-                detail = f"{field}{within} {mine} in {name(0)}, but {theirs} in {name(position)}.\n  {remedy}"
-                return self._with(detail)
-        return self._with(f"This is about {field}, in the batch that starts with {name(0)}.")
 
-    def _with(self, detail: str) -> Exception:
-        if type(self.error) is KeyError:
-            return KeyError(_Verbatim(f"{self.error}\n\n  {detail}"))
-        if type(self.error).__module__ == "builtins" and len(self.error.args) == 1:
-            return type(self.error)(f"{self.error}\n\n  {detail}")
-        return self.error
+def _detail(path: Path, values: Sequence[Any], indices: Sequence[Any] | None) -> str:
+    def name(position: int) -> str:
+        if indices is None or len(indices) != len(values):  # __getitems__ may return any number of samples.
+            return f"sample {position} of the batch"
+        index = indices[position]
+        return f"dataset[{index.tolist() if isinstance(index, torch.Tensor | np.generic) else index!r}]"
+
+    field = "sample" + "".join(step.format(key) for step, key in path)
+    for position, value in enumerate(values):
+        if value is None:
+            return f"{name(position)} is None, while other samples of its batch are not.\n  {_SKIP}"
+    for position, other in enumerate(values):
+        for within, mine, theirs, remedy in _differences(values[0], other):
+            return f"{field}{within} {mine} in {name(0)}, but {theirs} in {name(position)}.\n  {remedy}"
+    return f"This is about {field}, in the batch that starts with {name(0)}."
 
 
 class _Verbatim(str):

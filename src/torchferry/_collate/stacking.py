@@ -1,6 +1,7 @@
 """Tensors and arrays of one shape, stacked: straight into shared memory where `allocation` offers it."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,16 +13,23 @@ from torchferry._collate import allocation
 # From this many dimensions on, torch.stack passes a channels-last layout on to its result.
 _LAYOUT_DIMENSIONS = 4
 
+# From this size on, the C library maps fresh pages for each batch, and faulting them in costs more than the copy.
+# NumPy asks for huge pages there, and torch does not.
+_HUGE = 32 * 2**20
+
+_ALIGNMENT = 64  # Torch's own. The bits that a matrix product gives can depend on it.
+_CPU = torch.device("cpu")
+
 
 def stack_tensors(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     """Stack dense tensors, with the promotion, gradients and subclasses of torch.stack."""
-    listed = list(tensors)
-    if allocation.shared_allocator is None:
-        return torch.stack(listed)
-    first = listed[0]
-    if first.nbytes * len(listed) >= allocation.LARGE and all(_is_plain(each, first.dtype) for each in listed):
-        return torch.stack(listed, out=allocation.shared_output((len(listed), *first.shape), first.dtype))
-    return torch.stack(listed).contiguous()  # As batches from torch's workers are.
+    first, in_worker = tensors[0], allocation.shared_allocator is not None
+    if first.nbytes * len(tensors) >= (allocation.LARGE if in_worker else _HUGE):
+        is_contiguous = in_worker or first.ndim < _LAYOUT_DIMENSIONS or first.is_contiguous()
+        if is_contiguous and all(_is_plain(each, first.dtype) for each in tensors):
+            return torch.stack(list(tensors), out=new_batch((len(tensors), *first.shape), first.dtype))
+    batch = torch.stack(list(tensors))
+    return batch.contiguous() if in_worker else batch  # As batches from torch's workers are.
 
 
 def _is_plain(value: Any, dtype: torch.dtype) -> bool:
@@ -47,8 +55,14 @@ def stack_arrays(arrays: Sequence[Any]) -> torch.Tensor | None:
 
 def new_batch(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """Return an uninitialised CPU tensor, in shared memory if that is best."""
-    shared = allocation.shared_output(shape, dtype)
-    return torch.empty(shape, dtype=dtype, device="cpu") if shared is None else shared
+    if (shared := allocation.shared_output(shape, dtype)) is not None:
+        return shared
+    if (size := math.prod(shape) * dtype.itemsize) < _HUGE:
+        return torch.empty(*shape, dtype=dtype, device=_CPU)
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    storage = torch.from_numpy(memory[start : start + size]).untyped_storage()
+    return torch.empty(0, dtype=dtype, device=_CPU).set_(storage, 0, tuple(shape))
 
 
 @functools.cache

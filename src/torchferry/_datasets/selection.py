@@ -1,6 +1,6 @@
 """Length, indices and slices for datasets that read records from a store.
 
-A dataset shows a range of its store's positions. A slice is the same object with a narrower range, so it copies no data.
+A dataset shows a range of its store's positions. A slice is the same dataset with a narrower range: it copies no data.
 """
 
 import operator

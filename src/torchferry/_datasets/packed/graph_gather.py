@@ -1,0 +1,178 @@
+"""A PyG `Batch` cut straight from the columns, equal to `Batch.from_data_list` of the same graphs.
+
+It relies on the answers that the graphs' class gave while they were packed (see graphs.py), and so first makes sure
+that the class still gives them.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchferry._datasets.packed import graphs
+from torchferry._datasets.packed.buffers import Rows
+from torchferry._datasets.packed.columns import ArrayColumn, Column, DictColumn, ObjectColumn, TupleColumn
+from torchferry._datasets.packed.joining import NotAlike, concatenate, stack
+from torchferry._errors import warn_once
+
+# How many graphs are asked again each epoch. That finds changes outside the methods' code, such as a constant.
+_PROBES = 8
+
+#: An attribute's batched value, the bounds of each graph in it, and what was added to each graph.
+Batched = tuple[Any, torch.Tensor, torch.Tensor | None]
+
+
+class _Answers:
+    """The answers of a batch's graphs, one graph to a line, read from left to right."""
+
+    def __init__(self, table: Rows) -> None:
+        self._table, self._first, self._at = table, table[0].tolist(), 0
+        self._is_constant = (table == table[0]).all(axis=0).tolist()
+        self._sums = np.zeros((table.shape[1], len(table) + 1), np.int64)
+        table.T.cumsum(axis=1, out=self._sums[:, 1:])
+
+    def _constant(self) -> int:
+        if not self._is_constant[self._at]:
+            raise NotAlike
+        self._at += 1
+        return int(self._first[self._at - 1])
+
+    def nodes(self) -> tuple[Rows, Rows] | None:
+        """Return a store's node counts and their bounds, if it gets a `batch` vector."""
+        at, self._at = self._at, self._at + 1
+        return None if self._first[at] == graphs.NO_NODES else (self._table[:, at], self._sums[at])
+
+    def attribute(self) -> tuple[int, Rows | None]:
+        """Return an attribute's cat dim, and the sum of the increments before each graph."""
+        dim, rank = self._constant(), self._constant()
+        if rank == graphs.NO_INCREMENT:
+            return dim, None
+        shape = [self._constant() for _ in range(rank)]
+        at, self._at = self._at, self._at + math.prod(shape)
+        return dim, self._sums[at : self._at, :-1].T.copy().reshape(len(self._table), *shape) if shape else self._sums[
+            at, :-1
+        ]
+
+
+class GraphGatherer:
+    def __init__(self, column: ObjectColumn, first_rows: Rows) -> None:
+        self._column = column
+        self._batch_class: type | None = None
+        self._answers_hold = column.spec["rules"] == graphs.rules_signature(column.cls) and all(
+            np.array_equal(state[1], graphs.answers_of(column.build(state)))
+            for state in column.state.read_rows(first_rows[:_PROBES])
+        )
+        if not self._answers_hold:
+            warn_once(
+                f"{column.cls.__name__} has other batching rules (__inc__, __cat_dim__, num_nodes) than when its "
+                "graphs were packed, or another Python version compiled them. Batches follow the present rules, but "
+                "are built graph by graph. Pack the samples again to make them fast."
+            )
+
+    def gather(self, rows: Rows) -> Any:
+        state, rows = self._column.state.narrow(rows)
+        if not self._answers_hold or not isinstance(state, TupleColumn):
+            raise NotAlike
+        answers = _read_answers(state.columns[1], rows)
+        stores, rows = _dicts(state.columns[0], rows)
+        batch = self._new_batch(stores)
+        slices: dict[Any, Any] = {}
+        increments: dict[Any, Any] = {}
+        for store in batch.stores:
+            key = store._key
+            batched = _fill_store(store, *_dicts(stores[key], rows), answers)
+            for name, (_, bounds, added) in batched.items():
+                (slices if key is None else slices.setdefault(key, {}))[name] = bounds
+                (increments if key is None else increments.setdefault(key, {}))[name] = added
+        batch._num_graphs, batch._slice_dict, batch._inc_dict = len(rows), slices, increments
+        return batch
+
+    def _new_batch(self, stores: dict[Any, Column]) -> Any:
+        library, cls = graphs.library(), self._column.cls
+        if cls.__init__ not in (library.Data.__init__, library.HeteroData.__init__):
+            # PyG runs the subclass's own __init__ for a batch, and keeps what that sets.
+            batch = library.Batch(_base_cls=cls).stores_as(graphs.new_graph(cls, {key: {} for key in stores}))
+            if [store._key for store in batch.stores] != list(stores):
+                raise NotAlike
+            return batch
+        # Batch() makes a metaclass and inspects a signature on every call, which costs as much as the whole gather.
+        self._batch_class = self._batch_class or type(library.Batch(_base_cls=cls))
+        return graphs.new_graph(self._batch_class, {key: {} for key in stores})
+
+
+def _dicts(column: Column, rows: Rows) -> tuple[dict[Any, Column], Rows]:
+    column, rows = column.narrow(rows)
+    if not isinstance(column, DictColumn):
+        raise NotAlike
+    return column.columns, rows
+
+
+def _read_answers(column: Column, rows: Rows) -> _Answers:
+    if not isinstance(column, ArrayColumn) or not (table := stack(column, rows).numpy()).size:
+        raise NotAlike
+    return _Answers(table)
+
+
+def _fill_store(store: Any, attributes: dict[str, Column], rows: Rows, answers: _Answers) -> dict[str, Batched]:
+    nodes, batched = answers.nodes(), {}
+    for name, column in attributes.items():
+        dim, added = answers.attribute()
+        if name == "num_nodes":
+            store._num_nodes = column.read_rows(rows)
+            store.num_nodes = sum(store._num_nodes)
+        elif name != "ptr":
+            batched[name] = _attribute(*column.narrow(rows), dim, added)
+            store[name] = batched[name][0]
+    if nodes is not None:
+        store["batch"] = torch.from_numpy(np.arange(len(rows)).repeat(nodes[0]))
+        store["ptr"] = torch.from_numpy(nodes[1])
+    return batched
+
+
+def _attribute(column: Column, rows: Rows, dim: int, added: Rows | None) -> Batched:
+    if added is not None and isinstance(column, ArrayColumn):
+        return _tensors(column, rows, dim, added)
+    values, bounds = column.read_rows(rows), torch.arange(len(rows) + 1)
+    if added is None and _stays_a_list(values[0]):
+        return values, bounds, None
+    if added is None or added.ndim > 1 or not all(type(value) in (int, float, bool) for value in values):
+        raise NotAlike
+    numbers, increments = torch.tensor(values), torch.from_numpy(added)
+    return numbers.add_(increments) if added[-1] else numbers, bounds, increments
+
+
+def _stays_a_list(value: Any) -> bool:
+    """Whether PyG is sure to leave such values as they are. It looks into dicts and into lists of tensors."""
+    if isinstance(value, Sequence) and not isinstance(value, str | Mapping):
+        return not value or isinstance(value[0], str | int | float | list | tuple)
+    return isinstance(value, str | np.ndarray)
+
+
+def _tensors(column: ArrayColumn, rows: Rows, dim: int, added: Rows) -> Batched:
+    if dim == graphs.NEW_AXIS or (column.rank == 0 and dim in (0, -1)):
+        axis, value, bounds = 0, stack(column, rows), np.arange(len(rows) + 1, dtype=np.int64)
+    elif -column.rank <= dim < column.rank:
+        axis = dim % column.rank
+        value, bounds = concatenate(column, rows, axis)
+    else:
+        raise NotAlike
+    if added.ndim > 1 or added[-1]:
+        value = _incremented(value, axis, bounds[1:] - bounds[:-1], added)
+    return value, torch.from_numpy(bounds), torch.from_numpy(added)
+
+
+def _incremented(value: torch.Tensor, axis: int, sizes: Rows, added: Rows) -> torch.Tensor:
+    """Add each graph's increment to its part of the value, as broadcasting would graph by graph."""
+    if value.dtype not in (torch.int64, torch.int32):
+        raise NotAlike
+    shape = [1] * (value.ndim - added.ndim + 1) + list(added.shape[1:])
+    if added.ndim > 1:
+        fits = len(shape) == value.ndim and all(size in (1, value.shape[at]) for at, size in enumerate(shape))
+        if not fits or shape[axis] != 1:
+            raise NotAlike
+        value = value.long()  # An increment with dimensions takes part in type promotion.
+    array = value.numpy()
+    array += added.reshape(len(added), *shape).swapaxes(0, axis + 1)[0].repeat(sizes, axis)
+    return value

@@ -1,0 +1,336 @@
+"""Samples into columns.
+
+A field is one place in the samples, such as sample['image']. It has one column for each kind of value met there, so
+a sample of any shape fits. A column that holds containers has fields of its own.
+"""
+
+import contextlib
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchferry._collate.stacking import tensor_dtype
+from torchferry._datasets.packed import dtypes, objects
+from torchferry._datasets.packed.classes import ClassTable
+from torchferry._datasets.packed.container import Spec
+from torchferry._datasets.packed.spool import Growing, Spool
+
+# Dicts and tuples get a field for each key while that looks like structure and not like data, which keeps the header
+# small. Past these limits they are stored as lists, which read back the same but are batched sample by sample.
+_WIDEST_DICT, _WIDEST_TUPLE, _MOST_RECORD_KINDS, _MOST_RECORD_FIELDS = 1024, 64, 32, 10_000
+
+# Past these, what remains of a sample is pickled. Reading takes a few Python frames a level.
+_DEEPEST, _MOST_FIELDS = 100, 40_000
+
+# Guesses at the bytes that a sample and a list item add besides their arrays and text. They only pace the spool.
+_SAMPLE_BYTES, _ITEM_BYTES = 4096, 32
+
+_BACKFILL_STEP = 2**20
+
+#: A writer's class, then the arguments that set it apart from others of that class.
+Kind = tuple[Any, ...]
+
+
+class Packing:
+    """What all the writers of one dataset share."""
+
+    def __init__(self, spool: Spool) -> None:
+        self.spool, self.classes, self.fields, self.length = spool, ClassTable(), 0, 0
+
+
+def pack(samples: Iterable[Any]) -> tuple[int, list[type]]:
+    """Return the descriptor of a file that holds the samples, and the classes that it names."""
+    with contextlib.closing(Spool()) as spool:
+        packing = Packing(spool)
+        root = Field(packing, None, "sample")
+        for sample in samples:
+            root.append(sample)
+            packing.length += 1
+            spool.grew(_SAMPLE_BYTES)
+        return spool.finish(packing.length, root.describe(), packing.classes.describe()), packing.classes.classes
+
+
+class Field:
+    def __init__(self, packing: Packing, parent: "Field | None", label: str) -> None:
+        packing.fields += 1
+        self.packing, self.label, self._parent = packing, label, parent
+        self._depth: int = parent._depth + 1 if parent else 0
+        self._writers: dict[Kind, Writer] = {}
+        self._choices: tuple[Growing, Growing] | None = None  # For each value: which column, and which row of it.
+        self._container: object = None
+
+    def child(self, step: str) -> "Field":
+        return Field(self.packing, self, self.label + step)
+
+    def append(self, value: Any) -> None:
+        kind = _PLAIN_KINDS.get(type(value)) or _leaf_kind(value)
+        if kind is None:
+            kind, value = self._composite(value)
+        writer = self._writers.get(kind) or self._add(kind)
+        if self._choices is not None:
+            self._choices[0].pending.append(writer.number)
+            self._choices[1].pending.append(writer.rows)
+        writer.append(value)
+        writer.rows += 1
+        self._container = None
+
+    def extend(self, values: list[Any]) -> None:
+        if len(self._writers) == 1:
+            [writer] = self._writers.values()
+            if isinstance(writer, NumberWriter) and writer.extend(values):
+                return
+        for value in values:
+            self.append(value)
+
+    def describe(self) -> Spec:
+        columns = [writer.describe() for writer in self._writers.values()]
+        if self._choices is None:
+            return columns[0] if columns else {"kind": "none"}
+        return {"kind": "union", "columns": columns, "choices": self._choices[0].use(), "rows": self._choices[1].use()}
+
+    def _add(self, kind: Kind) -> "Writer":
+        if len(self._writers) == 1:
+            self._start_choices(next(iter(self._writers.values())).rows)
+        writer: Writer = kind[0](self, *kind[1:])
+        writer.number = len(self._writers)
+        self._writers[kind] = writer
+        return writer
+
+    def _start_choices(self, earlier: int) -> None:
+        spool = self.packing.spool
+        self._choices = choices, rows = spool.numbers("choices", "U32"), spool.numbers("rows", "I64")
+        for start in range(0, earlier, _BACKFILL_STEP):
+            step = np.arange(start, min(start + _BACKFILL_STEP, earlier), dtype=np.int64)
+            choices.pending.frombytes(bytes(4 * len(step)))
+            rows.pending.frombytes(step.tobytes())
+            spool.grew(step.nbytes)
+
+    def _composite(self, value: Any) -> tuple[Kind, Any]:
+        """Return the kind of column for a container or an object, and what to give to its writer."""
+        self._container = value
+        if self._depth < _DEEPEST:
+            found = self._structured(value)
+            if found and (found[0] in self._writers or self.packing.fields < _MOST_FIELDS):
+                return found
+        else:
+            self._refuse_cycle()
+        try:
+            data = self.packing.classes.pickled(value)
+        except Exception as error:
+            raise TypeError(
+                f"sample {self.packing.length} cannot be packed: {self.label} is a {type(value).__qualname__}, which "
+                f"cannot be pickled ({error}). Store plain data there, and build the object when the sample is used."
+            ) from error
+        return (ObjectWriter, objects.PICKLE, type(value).__qualname__), data
+
+    def _structured(self, value: Any) -> tuple[Kind, Any] | None:
+        cls = type(value)
+        kind: Kind
+        if cls is list:
+            return (ListWriter,), value
+        if cls is tuple and self._may_be_record(kind := (RecordWriter, len(value)), len(value), _WIDEST_TUPLE):
+            return kind, value
+        is_keyed = cls is dict and all(map(_is_record_key, value))
+        if is_keyed and self._may_be_record(kind := (RecordWriter, tuple(value)), len(value), _WIDEST_DICT):
+            return kind, value.values()
+        if (parts := objects.take_apart(value)) is None:
+            return None
+        return (ObjectWriter, parts[0], cls), parts[1]
+
+    def _may_be_record(self, kind: Kind, width: int, widest: int) -> bool:
+        if kind in self._writers:
+            return True
+        return width <= widest and len(self._writers) < _MOST_RECORD_KINDS and self.packing.fields < _MOST_RECORD_FIELDS
+
+    def _refuse_cycle(self) -> None:
+        seen: set[int] = set()
+        field: Field | None = self
+        while field is not None:
+            if id(field._container) in seen:
+                raise ValueError(
+                    f"sample {self.packing.length} cannot be packed: a {type(field._container).__name__} in it "
+                    "contains itself. Replace the reference back by an index or a key."
+                )
+            seen.add(id(field._container))
+            field = field._parent
+
+
+def _is_record_key(key: Hashable) -> bool:
+    """Whether a key survives JSON, and can be mistaken for no other (as True would be for 1)."""
+    if type(key) is str:
+        return key.isprintable()
+    if type(key) is tuple:
+        return all(type(part) is str and part.isprintable() for part in key)
+    return key is None or (type(key) is int and abs(key) < 2**53)
+
+
+def _leaf_kind(value: Any) -> Kind | None:
+    cls = type(value)
+    if cls is int:
+        return (NumberWriter, int) if -(2**63) <= value < 2**63 else None
+    if cls is torch.Tensor:
+        is_dense = value.is_cpu and value.layout is torch.strided and not value.is_nested
+        name = dtypes.TENSOR_NAMES.get(value.dtype)
+        if is_dense and name and not value.requires_grad and not vars(value):
+            return ArrayWriter, "tensor", name, value.ndim
+    elif cls is np.ndarray or cls is np.memmap:
+        if value.dtype.metadata is None and (name := dtypes.array_type_name(value.dtype)):
+            return ArrayWriter, "ndarray", name, value.ndim
+    elif isinstance(value, np.generic) and cls is value.dtype.type and not isinstance(value, np.character):
+        name = dtypes.array_type_name(value.dtype)
+        return (ArrayWriter, "scalar", name, 0) if name else None
+    return None
+
+
+class Writer:
+    """Fills one column. `number` is its place among its field's columns."""
+
+    number = rows = 0
+
+    def __init__(self, field: Field) -> None:
+        self._spool = field.packing.spool
+
+    def append(self, value: Any) -> None:
+        """A column of None stores nothing."""
+
+    def describe(self) -> Spec:
+        return {"kind": "none"}
+
+
+class NumberWriter(Writer):
+    def __init__(self, field: Field, cls: type) -> None:
+        super().__init__(field)
+        self._type = cls
+        self._values = self._spool.numbers("values", {bool: "BOOL", int: "I64", float: "F64"}[cls])
+
+    def append(self, value: Any) -> None:
+        self._values.pending.append(value)
+
+    def extend(self, values: list[Any]) -> bool:
+        """Append all the values at once if they all belong here, and otherwise none."""
+        if set(map(type, values)) != {self._type}:
+            return False
+        try:
+            self._values.pending.fromlist(values)
+        except OverflowError:
+            return False
+        self.rows += len(values)
+        return True
+
+    def describe(self) -> Spec:
+        return {"kind": self._type.__name__, "values": self._values.use()}
+
+
+class _RunWriter(Writer):
+    """Rows of varying size: row i lies between offsets i and i + 1."""
+
+    def __init__(self, field: Field) -> None:
+        super().__init__(field)
+        self._offsets, self._end = self._spool.numbers("offsets", "I64"), 0
+        self._offsets.pending.append(0)
+
+    def _advance(self, size: int, bytes_each: int = 1) -> None:
+        self._end += size
+        self._offsets.pending.append(self._end)
+        self._spool.grew(size * bytes_each)
+
+
+class TextWriter(_RunWriter):
+    def __init__(self, field: Field, cls: type) -> None:
+        super().__init__(field)
+        self._type, self._values = cls, self._spool.raw("values", "U8")
+
+    def append(self, value: Any) -> None:
+        data = value.encode("utf-8", "surrogatepass") if self._type is str else value
+        self._values.pending.frombytes(data)
+        self._advance(len(data))
+
+    def describe(self) -> Spec:
+        return {"kind": self._type.__name__, "values": self._values.use(), "offsets": self._offsets.use()}
+
+
+class ArrayWriter(_RunWriter):
+    def __init__(self, field: Field, kind: str, dtype: str, rank: int) -> None:
+        super().__init__(field)
+        self._spec: Spec = {"kind": kind, "dtype": dtype}
+        self._bits = tensor_dtype(dtypes.carrier(dtype)) if kind == "tensor" else None
+        self._values = self._spool.raw("values", dtypes.buffer_type(dtype))
+        self._shapes = self._spool.numbers("shapes", "I64")
+        self._shape: tuple[int | None, ...] = (None,) * rank  # Of all rows so far, with None where they differ.
+
+    def append(self, value: Any) -> None:
+        if self._bits is not None:
+            value = (value if value.dtype is self._bits else value.resolve_neg().view(self._bits)).numpy(force=True)
+        shape = value.shape
+        if not self.rows:
+            self._shape = shape
+        elif shape != self._shape:
+            self._shape = tuple(
+                [size if size == known else None for size, known in zip(shape, self._shape, strict=True)]
+            )
+        self._shapes.pending.extend(shape)
+        self._values.pending.frombytes(value.tobytes())
+        self._advance(value.nbytes)
+
+    def describe(self) -> Spec:
+        spec = {**self._spec, "shape": self._shape, "values": self._values.use()}
+        if None in self._shape:
+            spec.update(shapes=self._shapes.use(), offsets=self._offsets.use())
+        return spec
+
+
+class ListWriter(_RunWriter):
+    def __init__(self, field: Field) -> None:
+        super().__init__(field)
+        self._items = field.child("[i]")
+
+    def append(self, value: Any) -> None:
+        self._items.extend(value)
+        self._advance(len(value), _ITEM_BYTES)
+
+    def describe(self) -> Spec:
+        return {"kind": "list", "offsets": self._offsets.use(), "items": self._items.describe()}
+
+
+class RecordWriter(Writer):
+    """Dicts with these keys, or tuples of this length."""
+
+    def __init__(self, field: Field, keys: tuple[Any, ...] | int) -> None:
+        super().__init__(field)
+        self._spec: Spec = {"kind": "tuple"} if isinstance(keys, int) else {"kind": "dict", "keys": keys}
+        self._fields = [field.child(f"[{key!r}]") for key in (range(keys) if isinstance(keys, int) else keys)]
+
+    def append(self, value: Any) -> None:
+        for field, item in zip(self._fields, value, strict=True):
+            field.append(item)
+
+    def describe(self) -> Spec:
+        return {**self._spec, "columns": [field.describe() for field in self._fields]}
+
+
+class ObjectWriter(Writer):
+    def __init__(self, field: Field, codec: str, cls: Any) -> None:
+        super().__init__(field)
+        self._spec: Spec = {"kind": "object", "codec": codec}
+        if codec == objects.PICKLE:
+            self._spec.update(type=cls, field=field.label)
+        elif codec in objects.CLASS_CODECS:
+            self._spec.update({"class": field.packing.classes.number(cls)}, **objects.describe_class(codec, cls))
+        self._state = field.child("")
+
+    def append(self, value: Any) -> None:
+        self._state.append(value)
+
+    def describe(self) -> Spec:
+        return {**self._spec, "state": self._state.describe()}
+
+
+_PLAIN_KINDS: dict[type, Kind] = {
+    type(None): (Writer,),
+    bool: (NumberWriter, bool),
+    float: (NumberWriter, float),
+    str: (TextWriter, str),
+    bytes: (TextWriter, bytes),
+}

@@ -1,0 +1,95 @@
+"""Packed datasets across real processes."""
+
+import os
+import subprocess
+import sys
+
+import psutil
+import pytest
+import support
+import torch
+
+from torchferry import PackedDataset
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc or opens a terminal")
+
+UNDER_TORCH = """
+    import dataclasses, os
+    import torch, torchferry
+
+    @dataclasses.dataclass
+    class Sample:
+        x: torch.Tensor
+        owner: object
+
+    class Owner:
+        pass
+
+    def look(samples):
+        assert all(type(s) is Sample and type(s.owner) is Owner for s in samples)
+        files = {os.fstat(part._store.image._fd).st_ino for part in torch.utils.data.get_worker_info().dataset.datasets}
+        return [int(s.x) for s in samples], files
+
+    if __name__ == "__main__":
+        packed = torchferry.PackedDataset(Sample(torch.tensor(at), Owner()) for at in range(4))
+        packed.save("data")
+        opened = torchferry.PackedDataset.open("data", allow_pickle=True)
+        parts = packed[:1] + packed[1:2]
+        parts = torch.utils.data.ConcatDataset([*parts.datasets, opened[2:]])
+        for method in ("fork", "spawn"):
+            [(values, files)] = torch.utils.data.DataLoader(
+                parts, 4, num_workers=1, collate_fn=look, multiprocessing_context=method
+            )
+            print(values, files == {os.fstat(each._store.image._fd).st_ino for each in (packed, opened)})
+"""
+
+
+@linux_only
+@pytest.mark.parametrize(("portable", "same_memory"), [("0", True), ("1", False)])
+def test_torchs_workers_map_the_same_memory(tmp_path, portable, same_memory):
+    script = support.write_script(tmp_path, UNDER_TORCH)
+    done = support.succeed([*support.PYTHON, script], cwd=tmp_path, env={"TORCHFERRY_PORTABLE": portable})
+    assert done.stdout.splitlines() == ["[0, 1, 2, 3] True", f"[0, 1, 2, 3] {same_memory}"]
+
+
+@linux_only
+def test_a_dropped_dataset_leaves_no_descriptor():
+    before = psutil.Process().num_fds()
+    for _ in range(3):
+        assert len(PackedDataset([torch.ones(2)])[:1]) == 1
+    assert psutil.Process().num_fds() <= before
+
+
+STREAMING = """
+    import resource, numpy as np, torchferry
+
+    def peak():
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+
+    torchferry.PackedDataset([1])
+    before = peak()
+    torchferry.PackedDataset(np.full(2**20, at % 256, np.uint8) for at in range(300)).save("data")
+    opened = torchferry.PackedDataset.open("data")
+    print(opened[-1][-1], peak() - before < 100)
+"""
+
+
+@linux_only
+def test_packing_streams_and_shows_progress_on_a_terminal(tmp_path):
+    reader, terminal = os.openpty()
+    command = [*support.PYTHON, support.write_script(tmp_path, STREAMING)]
+    environment = {**os.environ, "TERM": "xterm"}
+    with subprocess.Popen(command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE, stderr=terminal) as child:
+        os.close(terminal)
+        shown = b""
+        with open(reader, "rb", buffering=0) as screen, pytest.raises(OSError):  # How a terminal ends.
+            while piece := screen.read(4096):
+                shown += piece
+        assert child.stdout.read().split() == [b"43", b"True"], shown
+    assert b"Packing samples" in shown
+    (tmp_path / "data").unlink()
+
+
+def test_packing_is_silent_elsewhere(capfd):
+    PackedDataset(range(3))
+    assert capfd.readouterr() == ("", "")
