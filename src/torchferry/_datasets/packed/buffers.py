@@ -93,7 +93,7 @@ class Buffer:
         return self._numbers.take(rows)
 
     def copy_pieces(self, piece: int, picked: Rows, out: NDArray[Any]) -> None:
-        """Fill `out` with the picked pieces. The buffer is taken as a series of pieces of `piece` items of out's type."""
+        """Fill `out` with the picked pieces of the buffer, each of which is `piece` items of the type of `out`."""
         if self._in_doubt:
             self._check_runs(picked * (piece * out.itemsize), piece * out.itemsize)
         self._take_pieces(piece, picked, out)

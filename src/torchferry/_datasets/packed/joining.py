@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from torchferry._collate.stacking import new_batch
+from torchferry._collate.stacking import new_batch, tensor_dtype
 from torchferry._datasets.packed.buffers import Rows
 from torchferry._datasets.packed.columns import ArrayColumn
 
