@@ -49,15 +49,22 @@ def anonymous_file(purpose: str, size: int = 0) -> int:
         with tempfile.TemporaryFile(prefix=f"torchferry-{purpose}-") as file:
             fd = os.dup(file.fileno())
     try:
-        if size and LINUX:
-            # Reserved now: a shortage is then an error here, not SIGBUS at some later write.
-            os.posix_fallocate(fd, 0, size)
-        elif size:
-            os.ftruncate(fd, size)
-    except OSError as error:
+        grow_file(fd, 0, size)
+    except BaseException:
         os.close(fd)
-        raise out_of_memory(size, error) from None
+        raise
     return fd
+
+
+def grow_file(fd: int, start: int, end: int) -> None:
+    """Reserve bytes start to end, so that a shortage is an error here and not SIGBUS at some later write."""
+    try:
+        if end > start and hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(fd, start, end - start)
+        elif end > os.fstat(fd).st_size:
+            os.ftruncate(fd, end)
+    except OSError as error:
+        raise out_of_memory(end - start, error) from None
 
 
 def map_file(fd: int, size: int, *, private: bool = False) -> Any:

@@ -1,0 +1,114 @@
+"""Pin batches and move them to a device, ahead of their use."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from torchferry import _torch_private as private
+from torchferry._collate.refusals import is_graph
+
+
+def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor], device: torch.device) -> Any:
+    """Rebuild a batch with each tensor changed. An object of another kind that has `to` is asked to move itself."""
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return change(value)
+        if is_graph(value):
+            return copy.copy(value).apply(change)
+        if isinstance(value, MutableMapping):
+            changed = copy.copy(value)
+            for key, item in value.items():
+                changed[key] = visit(item)
+            return changed
+        if isinstance(value, Mapping):
+            return type(value)({key: visit(item) for key, item in value.items()})  # type: ignore[call-arg]
+        if isinstance(value, tuple) and hasattr(value, "_make"):
+            return value._make(map(visit, value))
+        if isinstance(value, list | tuple):
+            return type(value)([visit(item) for item in value])
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            changed_fields = copy.copy(value)
+            for field in dataclasses.fields(value):
+                object.__setattr__(changed_fields, field.name, visit(getattr(value, field.name, None)))
+            return changed_fields
+        if callable(getattr(value, "to", None)) and not isinstance(value, type):
+            moved = value.to(device)
+            return value if moved is None else moved
+        return value
+
+    return visit(value)
+
+
+def resolve_device(device: torch.device | str | int) -> torch.device:
+    device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise RuntimeError(
+            f"device={str(device)!r} needs CUDA, and this torch sees no GPU. Leave it out, or use 'cpu'."
+        )
+    return device
+
+
+@dataclasses.dataclass
+class Staged:
+    batch: Any
+    #: Tensors that the side stream is filling, and the event that marks the end of that.
+    in_flight: list[torch.Tensor] = dataclasses.field(default_factory=list)
+    ready: Any = None
+
+
+class Mover:
+    """`stage` may run in a thread of its own. `finish` runs in the consumer's, and on its current stream."""
+
+    def __init__(self, device: torch.device | None, pin: bool) -> None:
+        if device is not None and device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
+        self._device, self._pin = device, pin
+        self._stream = torch.cuda.Stream(device) if device is not None and device.type == "cuda" else None
+        # A new thread starts on GPU 0, where pinning would open a context in every rank.
+        self._gpu = device if self._stream else torch.cuda.current_device() if pin and torch.cuda.is_available() else -1
+        self._thread: ThreadPoolExecutor | None = None
+
+    def stage(self, batch: Any) -> Staged:
+        device = self._device
+        with torch.cuda.device(self._gpu):
+            if self._pin and self._stream is None:
+                batch = private.pin(batch)
+            if device is None:
+                return Staged(batch)
+            if self._stream is None:
+                return Staged(map_tensors(batch, lambda tensor: tensor.to(device), device))
+            staged = Staged(None)
+            staged.batch = map_tensors(batch, lambda tensor: self._copy(tensor, staged.in_flight), device)
+            staged.ready = self._stream.record_event()
+            return staged
+
+    def _copy(self, tensor: torch.Tensor, in_flight: list[torch.Tensor]) -> torch.Tensor:
+        if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+            return tensor.to(self._device)
+        # Pinning copies, so the slab is free at once; torch keeps the pinned block until the transfer is over.
+        pinned = tensor.pin_memory() if 0 not in tensor.stride() else tensor.contiguous().pin_memory()
+        with torch.cuda.stream(self._stream):
+            in_flight.append(pinned.to(self._device, non_blocking=True))
+        return in_flight[-1]
+
+    def stage_ahead(self, make_batch: Callable[[], Any]) -> Future[Staged]:
+        self._thread = self._thread or ThreadPoolExecutor(1, "torchferry-mover")
+        return self._thread.submit(lambda: self.stage(make_batch()))
+
+    def finish(self, staged: Staged) -> Any:
+        if staged.ready is not None:
+            consumer = torch.cuda.current_stream(self._device)
+            consumer.wait_event(staged.ready)
+            for tensor in staged.in_flight:
+                tensor.record_stream(consumer)  # Or the side stream could reuse its memory while it is being read.
+        return staged.batch
+
+    def close(self) -> None:
+        if self._thread:
+            self._thread.shutdown(wait=False, cancel_futures=True)
+            self._thread = None

@@ -1,0 +1,84 @@
+"""`torchferry.DataLoader`."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, TypeVar
+
+import torch
+import torch.utils.data
+
+from torchferry._collate.batching import collate
+from torchferry._loader.iterator import make_iterator
+from torchferry._loader.options import HasOptions, options_of
+from torchferry._loader.stats import stats_of
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class DataLoader(torch.utils.data.DataLoader[T_co], HasOptions):
+    """torch's DataLoader, with the same batches for the same seed, and these further options.
+
+    distributed: deliver each sample once an epoch over all ranks, in the same number of steps on each.
+    uneven: "pad", "drop" or "allow", for when the count of samples rules out having both.
+    reseed: give generators stored on the dataset their own stream in each worker, rank and epoch.
+    device: move each batch there ahead of its use.
+    collate_in: "main" runs collate_fn in the training process, so that it can use CUDA.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[list[Any]] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        distributed: bool = False,
+        uneven: Literal["pad", "drop", "allow"] = "pad",
+        reseed: bool = False,
+        device: torch.device | str | int | None = None,
+        collate_in: Literal["worker", "main"] = "worker",
+    ) -> None:
+        # Lightning rebuilds a loader from the attributes that are named like its arguments.
+        self.distributed, self.uneven, self.reseed = distributed, uneven, reseed
+        self.device, self.collate_in = device, collate_in
+        options_of(self)
+        if collate_fn is None and (batch_size is not None or batch_sampler is not None):
+            collate_fn = collate
+        super().__init__(
+            dataset,
+            batch_size,
+            shuffle,
+            sampler,
+            batch_sampler,
+            num_workers,
+            collate_fn,
+            pin_memory,
+            drop_last,
+            timeout,
+            worker_init_fn,
+            multiprocessing_context,
+            generator,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+        )
+        self.in_order = in_order
+
+    def _get_iterator(self) -> Any:
+        return make_iterator(self)
+
+    def stats(self) -> dict[str, int | float]:
+        """Totals over this loader's epochs, and the shared memory that its workers hold now."""
+        return stats_of(self).as_dict()

@@ -1,0 +1,133 @@
+"""A loader's worker: answer each task in order, until the end of file."""
+
+import contextlib
+import pickle
+import random
+import signal
+import time
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchferry import _torch_private as private
+from torchferry._loader.fetching import EndOfStream, Fetcher, Recipe
+from torchferry._loader.logbook import IDLE, Logbook
+from torchferry._loader.protocol import Alone, Begin, FirstBatch, Reply, Task
+from torchferry._loader.repeats import Observer
+from torchferry._loader.slabs import SlabSupply
+from torchferry._loader.transport import Packer
+from torchferry._process import channel
+from torchferry._process.children import Child
+from torchferry._process.failures import Failure
+
+
+class WorkerProcess(Child):
+    """Its content is a Recipe, and its descriptors are its channel and its logbook."""
+
+    exits_quickly = True
+
+    def __init__(self, worker_id: int, workers: int, base_seed: int) -> None:
+        super().__init__(daemon=True)
+        self.worker_id, self.workers, self.base_seed = worker_id, workers, base_seed
+
+    def run(self) -> None:
+        self.end_with_parent()
+        # Ctrl-C is for the training process to act on. Unlike SIG_IGN, a handler is not passed on to subprocesses.
+        signal.signal(signal.SIGINT, lambda *_: None)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.set_wakeup_fd(-1)
+        worker = _Worker(channel.Channel(channel.adopt(self.descriptors[0])), Logbook(self.descriptors[1]))
+        try:
+            worker.set_up(self)
+            with contextlib.suppress(EOFError, ConnectionError):
+                worker.serve()
+        finally:
+            self.content = None
+            private.clear_worker_info()
+
+
+class _Worker:
+    _recipe: Recipe
+    _fetcher: Fetcher
+
+    def __init__(self, link: channel.Channel, logbook: Logbook) -> None:
+        self._channel, self._logbook = link, logbook
+        self._supply = SlabSupply(link)
+        self._packer = Packer(self._supply)
+        self._observer: Observer | None = None
+        self._describe_next = False
+        #: Why no batch can be made: ever, and in this epoch.
+        self._setup_failure: Failure | None = None
+        self._epoch_failure: Failure | None = None
+
+    def set_up(self, process: WorkerProcess) -> None:
+        self._logbook.catch_crashes()
+        self._packer.serve_allocations()
+        torch.set_num_threads(1)
+        seed = process.base_seed + process.worker_id
+        random.seed(seed)
+        torch.manual_seed(seed)
+        np.random.seed(private.numpy_seed(process.base_seed, process.worker_id))
+        try:
+            if process.failure:
+                raise process.failure
+            recipe = self._recipe = process.content
+            private.set_worker_info(
+                id=process.worker_id, num_workers=process.workers, seed=seed, dataset=recipe.dataset
+            )
+            if recipe.worker_init_fn is not None:
+                recipe.worker_init_fn(process.worker_id)
+        except Exception as error:
+            self._setup_failure = Failure.capture(error)
+
+    def serve(self) -> None:
+        while True:
+            message, _ = self._channel.receive()
+            if isinstance(message, Task):
+                self._logbook.note(message.number)
+                self._supply.take_back(message.freed, message.retired)
+                with self._logbook.tracing(message.number) if message.traced else contextlib.nullcontext():
+                    reply = self._answer(message)
+                self._logbook.note(IDLE)
+                self._channel.send(reply)
+            elif isinstance(message, Begin):
+                self._begin(message)
+                self._logbook.note(IDLE)
+            elif isinstance(message, Alone):
+                private.change_worker_info(num_workers=1)
+
+    def _begin(self, begin: Begin) -> None:
+        self._epoch_failure = self._setup_failure
+        if self._setup_failure:
+            return
+        self._describe_next = begin.compare
+        if begin.compare:
+            self._observer = self._observer or Observer()
+            self._observer.start()
+        try:
+            self._fetcher = Fetcher(self._recipe)
+        except Exception as error:
+            self._epoch_failure = Failure.capture(error)
+
+    def _answer(self, task: Task) -> Reply:
+        outcome: Any = self._epoch_failure
+        first: FirstBatch | None = None
+        describe, self._describe_next = self._describe_next, False
+        times = [time.perf_counter()]
+        try:
+            if outcome is None:
+                indices = pickle.loads(task.indices)
+                batch = self._fetcher.fetch(indices)
+                if describe and self._observer:
+                    first = self._observer.describe(batch)
+                times.append(time.perf_counter())
+                batch = self._fetcher.collate(batch, indices)
+                times.append(time.perf_counter())
+                outcome = self._packer.pack(batch)
+        except EndOfStream:
+            pass
+        except Exception as error:
+            outcome = Failure.capture(error)
+        start, fetched, collated, packed = (times + [time.perf_counter()] * 3)[:4]
+        return Reply(outcome, (fetched - start, collated - fetched, packed - collated), self._supply.end_batch(), first)

@@ -1,0 +1,94 @@
+"""The life of a child that is not a fork of its parent, from its first descriptor to its exit."""
+
+import atexit
+import contextlib
+import ctypes
+import dataclasses
+import gc
+import io
+import multiprocessing.process
+import multiprocessing.spawn
+import os
+import pickle
+import sys
+from multiprocessing import resource_tracker, util
+from typing import Any, NoReturn
+
+from torchferry import _platform
+from torchferry._process import channel
+from torchferry._transfer import model_state
+from torchferry._transfer.parcel import Label, open_parcel
+
+
+@dataclasses.dataclass(frozen=True)
+class Orders:
+    """The child's descriptors are: its link, these orders, the resource tracker's, its own, then the parcel's."""
+
+    preparation: dict[str, Any]
+    label: Label
+    #: A pickled `Child`, or None when the parcel holds the Process.
+    child: bytes | None
+    own_descriptors: int
+
+
+def _read_orders(fd: int) -> Orders:
+    with open(fd, "rb") as file:
+        file.seek(0)
+        orders: Orders = pickle.load(file)
+    return orders
+
+
+def _unpack(orders: Orders, own: list[int], parcel: list[int]) -> Any:
+    multiprocessing.spawn.prepare(orders.preparation)
+    if orders.child is None:
+        orders.label.script.install()
+        return open_parcel(orders.label, parcel)
+    child = pickle.loads(orders.child)
+    child.descriptors = own
+    try:
+        orders.label.script.install()
+        child.content = open_parcel(orders.label, parcel)
+    except Exception as error:
+        child.failure = error
+    return child
+
+
+def run_child(descriptors: list[int]) -> NoReturn:
+    link, orders_fd, tracker, *rest = descriptors
+    for fd in descriptors:
+        os.set_inheritable(fd, False)
+    orders, sentinel = _read_orders(orders_fd), channel.adopt(link)
+    resource_tracker._resource_tracker._fd = tracker  # type: ignore[attr-defined]
+    starting: Any = multiprocessing.process.current_process()
+    starting._inheriting = True  # Makes multiprocessing refuse to start processes while the script is imported.
+    try:
+        process = _unpack(orders, rest[: orders.own_descriptors], rest[orders.own_descriptors :])
+    finally:
+        del starting._inheriting
+    try:
+        code = process._bootstrap(sentinel.fileno())
+    finally:
+        model_state.write_back()
+    os.set_inheritable(sentinel.detach(), False)  # Open to the very end: its closing tells the parent of the exit.
+    if getattr(process, "exits_quickly", False) and _platform.LINUX:
+        _exit_quickly(code)
+    sys.exit(code)
+
+
+def _exit_quickly(code: int) -> NoReturn:
+    """Do what a program can notice of an interpreter's exit, without the slow dismantling of torch."""
+    atexit._run_exitfuncs()
+    vars(sys.modules["__main__"]).clear()
+    for obj in gc.get_objects():  # Only what this child made: the server's objects are frozen.
+        if issubclass(type(obj), io.IOBase):
+            with contextlib.suppress(OSError, ValueError):  # Closed already, or not for writing.
+                obj.flush()
+    gc.collect()
+    util._flush_std_streams()  # type: ignore[attr-defined]
+    ctypes.CDLL(None).fflush(None)
+    os._exit(code)
+
+
+def main(*inherited: int) -> NoReturn:
+    """The entry of a true spawn, which inherits a descriptor once however often it is listed."""
+    run_child([os.dup(fd) if fd in inherited[:place] else fd for place, fd in enumerate(inherited)])

@@ -1,0 +1,136 @@
+"""Framed messages, with descriptors, over one end of a socket pair. End of file means that the peer is done."""
+
+import array
+import collections
+import errno
+import os
+import pickle
+import socket
+import struct
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from torchferry import _platform
+
+#: Bytes of the message, and the number of descriptors that came with it.
+_HEADER = struct.Struct("<QI")
+#: Linux takes at most 253 descriptors in one call.
+MOST_DESCRIPTORS = 200
+_READ_SIZE = 1 << 16
+
+#: Sockets that a fork must not keep, or their peers would never see the end of file.
+_private: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+_no_fork = threading.RLock()
+
+
+def keep_from_forks(end: socket.socket) -> socket.socket:
+    _private.add(end)
+    return end
+
+
+def private_pair() -> tuple[socket.socket, socket.socket]:
+    with _no_fork:
+        first, second = socket.socketpair()
+        first.setblocking(True)  # Whatever socket.setdefaulttimeout says.
+        second.setblocking(True)
+        return keep_from_forks(first), keep_from_forks(second)
+
+
+def adopt(fd: int) -> socket.socket:
+    end = socket.socket(fileno=fd)
+    end.setblocking(True)
+    end.set_inheritable(False)
+    return keep_from_forks(end)
+
+
+def _close_private() -> None:
+    global _no_fork
+    _no_fork = threading.RLock()
+    for end in list(_private):
+        end.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lambda: _no_fork.acquire(), after_in_parent=lambda: _no_fork.release(), after_in_child=_close_private
+    )
+
+
+class Channel:
+    def __init__(self, end: socket.socket) -> None:
+        self.socket = end
+        self._incoming = bytearray()
+        self._descriptors: collections.deque[int] = collections.deque()
+        self._outgoing = bytearray()
+
+    @staticmethod
+    def _frame(message: Any, descriptors: int) -> bytes:
+        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        return _HEADER.pack(len(data), descriptors) + data
+
+    def send(self, message: Any, descriptors: Sequence[int] = ()) -> None:
+        """Block until the message is written."""
+        frame = self._frame(message, len(descriptors))
+        sent = socket.send_fds(self.socket, [frame], list(descriptors)) if descriptors else 0
+        if sent < len(frame):
+            self.socket.sendall(memoryview(frame)[sent:])
+
+    def post(self, message: Any) -> None:
+        """On a non-blocking socket: write what fits now, and leave the rest to `flush`."""
+        self._outgoing += self._frame(message, 0)
+        self.flush()
+
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._outgoing)
+
+    def flush(self) -> None:
+        try:
+            del self._outgoing[: self.socket.send(self._outgoing)]
+        except BlockingIOError:
+            pass
+        except ConnectionError:  # The reader will meet the end of file.
+            self._outgoing.clear()
+
+    def read_some(self) -> None:
+        """Read once. Raises EOFError at the end, where a half-written message is dropped."""
+        try:
+            data = self._read_with_descriptors() if _platform.CAN_PASS_DESCRIPTORS else self.socket.recv(_READ_SIZE)
+        except ConnectionError:
+            raise EOFError from None
+        if not data:
+            raise EOFError
+        self._incoming += data
+
+    def _read_with_descriptors(self) -> bytes:
+        room, options = socket.CMSG_SPACE(4 * MOST_DESCRIPTORS), getattr(socket, "MSG_CMSG_CLOEXEC", 0)
+        data, extras, flags, _ = self.socket.recvmsg(_READ_SIZE, room, options)
+        for _, _, numbers in extras:
+            self._descriptors.extend(array.array("i", numbers))
+        if flags and flags & socket.MSG_CTRUNC:
+            raise OSError(errno.EMFILE, "Too many open files: close some, or raise the limit with `ulimit -n`")
+        return data
+
+    def take(self) -> tuple[Any, list[int]] | None:
+        """The next whole message that has been read, with its descriptors."""
+        if len(self._incoming) < _HEADER.size:
+            return None
+        size, count = _HEADER.unpack_from(self._incoming)
+        end = _HEADER.size + size
+        if len(self._incoming) < end:
+            return None
+        data = self._incoming[_HEADER.size : end]
+        del self._incoming[:end]
+        return pickle.loads(data), [self._descriptors.popleft() for _ in range(count)]
+
+    def receive(self) -> tuple[Any, list[int]]:
+        while (taken := self.take()) is None:
+            self.read_some()
+        return taken
+
+    def close(self) -> None:
+        self.socket.close()
+        while self._descriptors:
+            os.close(self._descriptors.pop())

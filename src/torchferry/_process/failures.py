@@ -1,0 +1,63 @@
+"""An exception on its way from a child: its type, attributes and traceback, and those of its causes."""
+
+import dataclasses
+import pickle
+import time
+import traceback
+from typing import Any
+
+import tblib
+
+from torchferry._errors import TransferError
+from torchferry._transfer.journey import Route
+from torchferry._transfer.pickler import serialize
+from torchferry._transfer.standalone import to_bytes
+
+#: tblib recurses once a frame, and the innermost ones are those that tell.
+_MOST_FRAMES = 100
+
+
+def _chain(error: BaseException) -> list[BaseException]:
+    chain = [error]
+    for link in chain:
+        chain += [e for e in (link.__cause__, link.__context__) if e is not None and all(e is not c for c in chain)]
+    return chain
+
+
+def _frames(error: BaseException) -> Any:
+    tail = error.__traceback__
+    for _ in range(len(list(traceback.walk_tb(tail))) - _MOST_FRAMES):
+        tail = tail and tail.tb_next
+    return tail and tblib.Traceback(tail).to_dict()
+
+
+@dataclasses.dataclass(frozen=True)
+class Failure:
+    #: As Python would print it.
+    text: str
+    #: On the clock that all processes of a machine share.
+    time: float
+    data: bytes | None
+
+    @classmethod
+    def capture(cls, error: BaseException) -> "Failure":
+        now, text = time.monotonic(), "".join(traceback.format_exception(error))
+        links = [(e, _frames(e), e.__cause__, e.__context__, e.__suppress_context__) for e in _chain(error)]
+        try:
+            # An attribute that cannot travel becomes a stand-in, so that the exception itself still arrives.
+            pickled = serialize(lambda _: links, {"error": error}, Route.RESULT)
+            return cls(text, now, to_bytes(pickled))
+        except (TransferError, MemoryError):
+            return cls(text, now, None)
+
+    def rebuild(self) -> BaseException:
+        """The exception itself or, if it cannot be had, a RuntimeError with its text."""
+        try:
+            links = pickle.loads(self.data or b"")
+            for error, frames, cause, context, suppress_context in links:
+                error.__traceback__ = frames and tblib.Traceback.from_dict(frames).as_traceback()
+                error.__cause__, error.__context__, error.__suppress_context__ = cause, context, suppress_context
+        except Exception:
+            return RuntimeError(f"a child raised an exception that could not be sent as it was:\n{self.text}")
+        rebuilt: BaseException = links[0][0]
+        return rebuilt

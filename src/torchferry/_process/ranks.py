@@ -1,0 +1,232 @@
+"""`spawn`: run a function in several ranks, and bring back each one's value or the first failure.
+
+A rank writes its outcome to a file of its own and exits, so it never waits for the parent to read.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import re
+import signal
+import sys
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from multiprocessing import connection
+from typing import Any
+
+from torch.multiprocessing import ProcessContext, ProcessExitedException, ProcessRaisedException
+
+from torchferry import _platform
+from torchferry._process.children import Child, Launcher, name_arguments
+from torchferry._process.failures import Failure
+from torchferry._process.group import Group, choose_backend, meeting_place
+from torchferry._transfer.journey import Route
+from torchferry._transfer.pickler import serialize_whole
+from torchferry._transfer.standalone import loads, to_bytes
+
+#: What a rank raises because a peer has gone. The fault is the peer's.
+_LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|ncclRemoteError|remote process exited")
+#: How long such a peer is given to finish failing.
+_SETTLE_SECONDS = 5
+#: How long ranks are given to clean up when the caller is interrupted.
+_INTERRUPT_SECONDS = 3
+
+
+class _Rank(Child):
+    def __init__(self, rank: int, group: Group | None, *, keeps_value: bool, daemon: bool) -> None:
+        super().__init__(daemon=daemon)
+        self._rank, self._group, self._keeps_value = rank, group, keeps_value
+
+    def run(self) -> None:
+        self.end_with_parent()
+        try:
+            if self.failure:
+                raise self.failure
+            if self._group:
+                self._group.join(self._rank, self.descriptors[1])
+            function, args = self.content
+            value = function(self._rank, *args)
+            if self._keeps_value:
+                self._report(to_bytes(serialize_whole(value, f"results[{self._rank}]", Route.RESULT)))
+            if self._group:
+                self._group.leave()
+        except KeyboardInterrupt:
+            pass  # The parent got it too, or has died.
+        except Exception as error:
+            self._report(Failure.capture(error))
+            sys.exit(1)
+
+    def _report(self, outcome: bytes | Failure) -> None:
+        with open(self.descriptors[0], "wb", closefd=False) as file:
+            file.seek(0)
+            pickle.dump(outcome, file, pickle.HIGHEST_PROTOCOL)
+
+
+class RankContext(ProcessContext):
+    """torch's context, whose `join` blames the rank that failed first. `results` holds the values once it is True."""
+
+    def __init__(self, processes: list[Any], outboxes: list[int], cleanup: contextlib.ExitStack) -> None:
+        super().__init__(processes, [""] * len(processes))
+        self._outboxes = outboxes
+        self._close = weakref.finalize(self, _close_here, cleanup, os.getpid())
+        self._error: Exception | None = None
+        self.results: list[Any] | None = None
+
+    def _outcome(self, rank: int) -> bytes | Failure | None:
+        fd = self._outboxes[rank]
+        size = os.fstat(fd).st_size
+        try:
+            return pickle.loads(_platform.map_file(fd, size)) if size else None
+        except (EOFError, pickle.UnpicklingError):  # It is still writing, or died while it was.
+            return None
+
+    def _failures(self) -> dict[int, Failure | None]:
+        """The ranks that have failed so far, each with its exception if it raised one."""
+        codes = [process.exitcode for process in self.processes]
+        outcomes = [self._outcome(rank) if code != 0 else None for rank, code in enumerate(codes)]
+        return {
+            rank: outcome if isinstance(outcome, Failure) else None
+            for rank, (code, outcome) in enumerate(zip(codes, outcomes, strict=True))
+            if code or isinstance(outcome, Failure)
+        }
+
+    def _first_failure(self) -> tuple[int, Failure | None]:
+        deadline = time.monotonic() + _SETTLE_SECONDS
+        while True:
+            running = any(process.is_alive() for process in self.processes)
+            failures = self._failures()
+            causes = {rank: f for rank, f in failures.items() if not (f and _LOST_PEER.search(f.text))}
+            if causes or not running or time.monotonic() > deadline:
+                return min((causes or failures).items(), key=lambda item: item[1].time if item[1] else 0)
+            time.sleep(0.02)
+
+    def join(self, timeout: float | None = None, grace_period: float | None = None) -> bool:
+        if self._error:
+            raise self._error
+        for sentinel in connection.wait(list(self.sentinels), timeout) if self.sentinels else ():
+            process = self.processes[self.sentinels[sentinel]]
+            process.join()
+            if process.exitcode:
+                self._fail(grace_period)
+            del self.sentinels[sentinel]
+        if not self.sentinels and self.results is None:
+            outcomes = map(self._outcome, range(len(self.processes)))
+            self.results = [loads(outcome) if isinstance(outcome, bytes) else None for outcome in outcomes]
+            self._close()
+        return not self.sentinels
+
+    def _fail(self, grace_period: float | None) -> None:
+        rank, failure = self._first_failure()
+        with contextlib.suppress(ProcessExitedException):  # torch's own join ends the other ranks.
+            super().join(0) if grace_period is None else super().join(0, grace_period)
+        self._close()
+        process = self.processes[rank]
+        self._error = _raised(rank, process.pid, failure) if failure else _exited(rank, process.pid, process.exitcode)
+        raise self._error
+
+    def end(self) -> None:
+        """End the ranks that do not end by themselves."""
+        for step, seconds in (("is_alive", _INTERRUPT_SECONDS), ("terminate", 1), ("kill", 1)):
+            deadline = time.monotonic() + seconds
+            for process in self.processes:
+                getattr(process, step)()
+            for process in self.processes:
+                process.join(max(deadline - time.monotonic(), 0))
+        self._close()
+
+
+def _close_here(cleanup: contextlib.ExitStack, pid: int) -> None:
+    if os.getpid() == pid:
+        cleanup.close()
+
+
+def _raised(rank: int, pid: int, failure: Failure) -> Exception:
+    error = ProcessRaisedException(
+        f"\n\n-- Process {rank} terminated with the following error:\n{failure.text}", rank, pid
+    )
+    error.__cause__ = failure.rebuild()
+    return error
+
+
+def _exited(rank: int, pid: int, code: int) -> Exception:
+    if code > 0:
+        return ProcessExitedException(f"process {rank} terminated with exit code {code}", rank, pid, code)
+    name = signal_name(-code)
+    return ProcessExitedException(f"process {rank} terminated with signal {name}", rank, pid, code, name)
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"<Unknown signal {number}>"
+
+
+def start_ranks(
+    function: Callable[..., Any],
+    args: Iterable[Any],
+    count: int,
+    *,
+    daemon: bool,
+    start_method: str | None,
+    backend: str | None = None,
+    keep_values: bool = False,
+) -> RankContext:
+    start_method = multiprocessing.get_context(start_method).get_start_method()
+    args = tuple(args)
+    processes: list[_Rank] = []
+    outboxes: list[int] = []
+    with contextlib.ExitStack() as cleanup:
+        group, store = None, []
+        if backend is not None:
+            backend = choose_backend(backend, count)
+            fd, path = cleanup.enter_context(meeting_place())
+            group, store = Group(backend, count, path), [fd]
+        roots = {**name_arguments(function, args, skip=1), getattr(function, "__name__", "fn"): function}
+        with contextlib.closing(Launcher((function, args), roots, start_method)) as launcher:
+            try:
+                for rank in range(count):
+                    outboxes.append(_platform.anonymous_file("outcome"))
+                    cleanup.callback(os.close, outboxes[-1])
+                    process = _Rank(rank, group, keeps_value=keep_values, daemon=daemon)
+                    launcher.start(process, [outboxes[-1], *store])
+                    processes.append(process)
+            except BaseException:
+                for process in processes:
+                    process.kill()
+                    process.join()
+                raise
+        return RankContext(processes, outboxes, cleanup.pop_all())
+
+
+def spawn(
+    fn: Callable[..., Any],
+    args: Iterable[Any] = (),
+    nprocs: int = 1,
+    join: bool = True,
+    daemon: bool = False,
+    start_method: str = "spawn",
+    *,
+    backend: str | None = None,
+) -> Any:
+    """Call `fn(rank, *args)` in `nprocs` processes, and return their values as a list.
+
+    With `backend` ("gloo", "nccl" or "auto"), each rank is in a process group while `fn` runs. With `join=False`,
+    return torch's ProcessContext at once; its `results` holds the list when its `join()` has returned True.
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be a function, not a {type(fn).__name__}: spawn(train, args=(...)), not train(...)")
+    if nprocs < 1:
+        raise ValueError(f"nprocs must be at least 1, not {nprocs}. Is it the count of GPUs on a machine with none?")
+    context = start_ranks(fn, args, nprocs, daemon=daemon, start_method=start_method, backend=backend, keep_values=True)
+    if not join:
+        return context
+    try:
+        while not context.join():
+            pass
+    except BaseException:
+        context.end()
+        raise
+    return context.results

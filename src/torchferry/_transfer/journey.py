@@ -1,0 +1,99 @@
+"""One serialization in progress: where it goes, and the descriptors that go with it."""
+
+import contextlib
+import contextvars
+import enum
+import os
+from collections.abc import Iterator
+from multiprocessing import context, reduction
+from typing import Any
+
+
+class Route(enum.Enum):
+    #: To a child that is starting. What cannot travel is left behind; on the other routes it is refused.
+    LAUNCH = enum.auto()
+    #: Through a multiprocessing queue or pipe, to a live process that may be a parent, a child or a sibling.
+    MESSAGE = enum.auto()
+    #: From a worker to its parent: a batch or an exception.
+    REPLY = enum.auto()
+    #: From a rank to its parent, to be read after the rank has ended.
+    RESULT = enum.auto()
+    #: Self-contained bytes, for any process at any time.
+    BYTES = enum.auto()
+
+
+class CannotTravel(Exception):
+    """Raised by a rule to refuse an object. The reason completes "reason: ..."; the remedy is a sentence."""
+
+    def __init__(self, reason: str, remedy: str | None = None) -> None:
+        super().__init__(reason)
+        self.reason, self.remedy = reason, remedy
+
+
+class InheritedDescriptor:
+    """A descriptor that a child gets as it starts: its place in the parent's list, then its number in the child."""
+
+    #: In a child, the descriptors that came with its parcel.
+    received: contextvars.ContextVar[list[int]] = contextvars.ContextVar("received")
+
+    def __init__(self, number: int) -> None:
+        self._number = number
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _claim, (self._number,)
+
+    def detach(self) -> int:
+        return self._number
+
+
+def _claim(place: int) -> InheritedDescriptor:
+    return InheritedDescriptor(InheritedDescriptor.received.get()[place])
+
+
+class Journey:
+    """On a launch this also plays multiprocessing's "spawning popen", which lets its locks and queues travel."""
+
+    DupFd = InheritedDescriptor
+
+    def __init__(self, route: Route, *, trial: bool = False) -> None:
+        self.route = route
+        #: Only asking whether things could travel: nothing is loaded, and rules should change nothing.
+        self.trial = trial
+        #: Set when the bytes hold a reference count that one reader uses up, so each child needs its own.
+        self.single_use = False
+        self.descriptors: list[int] = []
+        #: Closed once no further child will be started from these bytes.
+        self.cleanup = contextlib.ExitStack()
+
+    def duplicate_for_child(self, fd: int) -> int:
+        self.descriptors.append(fd)
+        return len(self.descriptors) - 1
+
+    def send_descriptor(self, fd: int, *, close: bool = False) -> Any:
+        """Return an object to pickle, whose detach() in the receiver gives a duplicate that the receiver owns."""
+        if close:
+            self.cleanup.callback(os.close, fd)
+        if self.route in (Route.BYTES, Route.RESULT):
+            raise CannotTravel(
+                "it is an open descriptor, which only a running process can hand over",
+                "Send what is needed to open it again, such as its path.",
+            )
+        return reduction.DupFd(fd)
+
+    @contextlib.contextmanager
+    def under_way(self) -> Iterator[None]:
+        token, outer = _current.set(self), context.get_spawning_popen()
+        context.set_spawning_popen(self if self.route is Route.LAUNCH else None)  # type: ignore[arg-type]
+        try:
+            yield
+        finally:
+            context.set_spawning_popen(outer)
+            _current.reset(token)
+
+
+_current: contextvars.ContextVar[Journey] = contextvars.ContextVar("journey")
+
+
+def current_journey() -> Journey:
+    """The journey that called the running rule."""
+    return _current.get()

@@ -1,0 +1,75 @@
+"""What goes through multiprocessing's queues and pipes under `run`.
+
+Its tensors are shared live as they are today. A message that needs nothing of ours is a plain pickle.
+"""
+
+import io
+import pickle
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import numpy as np
+
+from torchferry._errors import TransferError
+from torchferry._transfer import cargo, sharing
+from torchferry._transfer.journey import Route
+from torchferry._transfer.pickler import collector_paused, load_graph, serialize_whole
+from torchferry._transfer.standalone import Call, to_bytes
+
+#: A message with more storages than this takes an arena, and not a descriptor for each.
+_MOST_SHARED_BY_TORCH = 64
+_NUMPY_SCALAR = np.int64().__reduce__()[0]
+
+
+class _NotPlain(Exception):
+    pass
+
+
+class _PlainPickler(pickle.Pickler):
+    """Gives up at the first object that is neither built in nor a NumPy number."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if issubclass(type(obj), np.number | np.dtype) or obj is np.dtype or obj is _NUMPY_SCALAR:
+            return NotImplemented
+        raise _NotPlain
+
+
+def _dump_with(pickler: Any, obj: Any, protocol: int) -> memoryview:
+    file = io.BytesIO()
+    pickler(file, protocol).dump(obj)
+    return file.getbuffer()
+
+
+def _unpack(graph: bytes, views: list[cargo.View], places: list[cargo.Place]) -> Any:
+    with collector_paused():
+        return load_graph(graph, cargo.rebuild_tensors(views, places), ())
+
+
+def dump_copy(obj: Any, name: str) -> bytes:
+    """Pickle for a live process that may read it more than once, so with tensors copied and not shared."""
+    try:
+        return bytes(_dump_with(_PlainPickler, obj, pickle.HIGHEST_PROTOCOL))
+    except _NotPlain:
+        return to_bytes(serialize_whole(obj, name, Route.MESSAGE))
+
+
+def dump_message(obj: Any, protocol: int | None = None) -> memoryview:
+    protocol = pickle.DEFAULT_PROTOCOL if protocol is None else protocol
+    try:
+        return _dump_with(_PlainPickler, obj, protocol)
+    except (_NotPlain, RecursionError):
+        pass
+    try:
+        pickled = serialize_whole(obj, "message", Route.MESSAGE, protocol)
+    except TransferError as refusal:
+        # We send more than multiprocessing does, such as hooks and globals. What it can send must still go.
+        try:
+            return _dump_with(ForkingPickler, obj, protocol)
+        except Exception:
+            raise refusal from None
+    if not pickled.cargo.tensors:
+        return memoryview(pickled.graph)
+    blocks, _, layout = pickled.cargo.cut(trim=False)
+    few = len(blocks) <= _MOST_SHARED_BY_TORCH
+    places, _ = sharing.share(blocks, (), pickled.journey, leave_to_torch=len(blocks) if few else 0)
+    return _dump_with(ForkingPickler, Call(_unpack, pickled.graph, layout.tensors, places), protocol)

@@ -1,0 +1,172 @@
+"""A parcel: all that a starting child is given, serialized once for any number of children.
+
+Tensors are in arenas, shared both ways. The graph and the arrays are in one more file, which each child maps
+copy-on-write. The child's script is imported first, then process-wide state is restored, then the graph is loaded.
+"""
+
+import dataclasses
+import os
+import pickle
+from collections.abc import Callable, Mapping
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+from torchferry import _platform
+from torchferry._errors import TransferError, repaired, warn_once
+from torchferry._transfer import cargo, definitions, model_state, overlay, registry, sharing
+from torchferry._transfer.journey import InheritedDescriptor, Route
+from torchferry._transfer.left_behind import Problem, explain
+from torchferry._transfer.pickler import Pickler, collector_paused, load_graph, serialize
+from torchferry._transfer.script import Script
+from torchferry._transfer.standalone import Call
+
+#: A smaller array is copied by each child, and so owns its memory as an unpickled array does.
+_MAPPED_FROM = 4096
+
+
+@dataclasses.dataclass(frozen=True)
+class Label:
+    """Where a child finds the parts of the parcel's file, which is the last of its descriptors."""
+
+    size: int
+    graph: tuple[int, int]
+    manifest: tuple[int, int]
+    script: Script
+
+
+@dataclasses.dataclass(frozen=True)
+class _Manifest:
+    layout: cargo.Layout
+    tensors: list[cargo.Place]
+    arrays: list[tuple[int, int]]
+    problems: list[Problem]
+    model_slots: dict[int, int]
+    ledger: Any
+
+
+def _call(restore: Callable[[], object]) -> None:
+    restore()
+
+
+class Parcel:
+    def __init__(self, content: Any, roots: Mapping[str, Any]) -> None:
+        """`roots` names the parts of `content` as the user knows them."""
+        self._content, self._roots = content, roots
+        self._copies: list[sharing.Copy] = []
+        self._pack()
+
+    def _with_process_state(self, pickler: Pickler) -> Any:
+        settings = Call(overlay.apply, pickler.definitions.globals.settings())
+        return settings, [Call(_call, restore) for restore in registry.capture_process_state()], self._content
+
+    def _pack(self) -> None:
+        pickled = serialize(self._with_process_state, self._roots, Route.LAUNCH)
+        self._pickled, self._delivered = pickled, False
+        journey, script = pickled.journey, pickled.pickler.definitions.script
+        definitions.launched_script = script
+        try:
+            with collector_paused(), journey.under_way():
+                tensor_blocks, array_blocks, layout = pickled.cargo.cut(trim=False)
+                arrays, end = cargo.lay_out(array_blocks)
+                slots = model_state.find((obj for obj, _ in pickled.pickler.reductions.values()), tensor_blocks)
+                ledger = journey.send_descriptor(model_state.ledger_descriptor()) if slots else None
+                # Arrays are copied first: sharing a tensor frees the memory that its NumPy views point to.
+                fd = _platform.anonymous_file("parcel", end)
+                journey.cleanup.callback(os.close, fd)
+                if end:
+                    mapping = _platform.map_file(fd, end)
+                    cargo.copy_blocks(array_blocks, arrays, _platform.address_of(mapping))
+                places, copies = sharing.share(tensor_blocks, pickled.cargo.arrays, journey)
+                manifest = ForkingPickler(file := _Appender(fd, end), pickle.HIGHEST_PROTOCOL)
+                file.write(pickled.graph)
+                middle = file.position
+                manifest.dump(_Manifest(layout, places, arrays, pickled.problems, slots, ledger))
+            self._copies += copies
+            self._places = places
+            self._label = Label(file.position, (end, middle), (middle, file.position), script)
+            self._descriptors = [*journey.descriptors, fd]
+            self._identities = [_identity(fd) for fd in self._descriptors]
+            _report(pickled.problems)
+        except BaseException:
+            journey.cleanup.close()
+            raise
+
+    def for_child(self) -> tuple[Label, list[int]]:
+        """The label and descriptors for one more child."""
+        still_open = [_identity(fd) for fd in self._descriptors] == self._identities
+        if (self._delivered and self._pickled.journey.single_use) or not still_open:
+            self._pickled.journey.cleanup.close()
+            self._pack()
+        self._delivered = True
+        return self._label, self._descriptors
+
+    def close(self) -> None:
+        """No further child will start. Those that have keep their own descriptors."""
+        if self._descriptors:
+            self._pickled.journey.cleanup.close()
+            self._descriptors = []
+            del self._pickled, self._content, self._roots, self._places
+
+    def take_writes(self) -> None:
+        """After a child has ended, bring in its writes to the storages that could not be shared live."""
+        for copy in self._copies:
+            copy.take_writes()
+
+
+class _Appender:
+    def __init__(self, fd: int, position: int) -> None:
+        self._fd, self.position = fd, os.lseek(fd, position, os.SEEK_SET)
+
+    def write(self, data: Any) -> None:
+        rest = memoryview(data)
+        self.position += len(rest)
+        try:
+            while rest:
+                rest = rest[os.write(self._fd, rest) :]
+        except OSError as error:
+            raise _platform.out_of_memory(len(rest), error) from None
+
+
+def _identity(fd: int) -> tuple[int, int] | None:
+    try:
+        status = os.fstat(fd)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
+def _report(problems: list[Problem]) -> None:
+    for problem in problems:
+        repaired("left behind", f"{problem.path}\n{problem.reason}\n{problem.remedy}")
+    if problems:
+        headline = "this cannot be sent to another process and was left behind, which is harmless unless it is used:"
+        warn_once(explain(headline, problems))
+
+
+def open_parcel(label: Label, descriptors: list[int]) -> Any:
+    """In a child that has installed `label.script`: take over the descriptors and return the content."""
+    definitions.launched_script = label.script
+    mapping = _platform.map_file(descriptors[-1], label.size, private=True)
+    os.close(descriptors[-1])
+    address, content = _platform.address_of(mapping), memoryview(mapping)
+    InheritedDescriptor.received.set(descriptors)
+    with collector_paused():
+        manifest: _Manifest = pickle.loads(content[slice(*label.manifest)])
+        tensors = cargo.rebuild_tensors(manifest.layout.tensors, manifest.tensors)
+        places = [
+            (mapping, offset, size) if size >= _MAPPED_FROM else (None, address + offset, size)
+            for offset, size in manifest.arrays
+        ]
+        arrays = cargo.rebuild_arrays(manifest.layout, places)
+        if manifest.model_slots:
+            model_state.receive(manifest.model_slots, manifest.ledger.detach(), manifest.layout.tensors, tensors)
+        try:
+            return load_graph(content[slice(*label.graph)], tensors, arrays, manifest.problems)[-1]
+        except (TransferError, MemoryError):
+            raise
+        except Exception as error:
+            raise TransferError(
+                f"an object was sent, but could not be rebuilt in the child: {type(error).__name__}: {error}\n"
+                "The traceback above shows where. Say how it travels with torchferry.register, "
+                "or build it in each process with torchferry.per_process."
+            ) from error

@@ -1,0 +1,264 @@
+"""The pickler behind every route: it asks the rules, sets bulk memory aside, and knows what could not travel."""
+
+import contextlib
+import copyreg
+import dataclasses
+import gc
+import io
+import operator
+import pickle
+import socket
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+
+from torchferry._errors import TransferError
+from torchferry._transfer import cargo, paths, registry
+from torchferry._transfer.definitions import Definitions, reduce_method
+from torchferry._transfer.functions import reduce_code
+from torchferry._transfer.journey import CannotTravel, Journey, Route
+from torchferry._transfer.left_behind import LeftBehind, Problem, explain, problem_of
+from torchferry._transfer.tensors import Tensors
+
+_GENERATOR_REMEDY = (
+    "Keep the function that makes it and call that where it is needed (for a stream, in __iter__),\n"
+    "or turn it into a list."
+)
+#: cloudpickle would send a file as a copy of its text and a memoryview as bytes.
+_CLOUDPICKLE_RULES = {
+    cls: reducer
+    for cls, reducer in cloudpickle.Pickler.dispatch_table.maps[0].items()
+    if cls not in (io.TextIOWrapper, memoryview)
+}
+#: These rebuild a container, which can hold a stand-in without using it.
+_HOLDERS = (copyreg.__newobj__, copyreg.__newobj_ex__, copyreg._reconstructor)  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """A large dump or load makes no garbage, only ever more objects for the collector to go over."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def _stand_in(problems: Sequence[Problem], place: int) -> LeftBehind:
+    return LeftBehind(problems[place])
+
+
+def _refuse_again(stand_in: LeftBehind) -> Any:
+    raise CannotTravel(problem_of(stand_in).reason, problem_of(stand_in).remedy)
+
+
+def _refuse_generator(_generator: object) -> Any:
+    raise CannotTravel("a generator is a running frame, which cannot be copied", _GENERATOR_REMEDY)
+
+
+def _refuse_channel(_channel: object) -> Any:
+    raise CannotTravel("it is an open connection: it cannot be copied, and processes that share it mix their traffic")
+
+
+class Pickler(pickle.Pickler):
+    def __init__(self, journey: Journey, protocol: int, refused: Mapping[int, Exception], with_globals: bool) -> None:
+        self.file = io.BytesIO()
+        super().__init__(self.file, protocol)
+        self.journey, self.cargo = journey, cargo.Cargo()
+        self.definitions = Definitions(journey.route, can_travel if with_globals else None)
+        self.reductions: dict[int, tuple[Any, Any]] = {}
+        self.failures: list[tuple[Any, Exception]] = []
+        self._protocol, self._refused = protocol, refused
+        self._tensors = Tensors(journey, self.cargo, protocol)
+        self._reducers: dict[type, registry.Reducer] = {}
+
+    def reducer_override(self, obj: Any) -> Any:
+        reducer = self._reducers.get(type(obj)) or self._choose(type(obj))
+        try:
+            if self._refused and id(obj) in self._refused:
+                raise self._refused[id(obj)]
+            reduction = reducer(obj)
+            if type(reduction) is str:
+                reduction = self.definitions.reduce_named(obj, reduction)
+        except (RecursionError, MemoryError):
+            raise
+        except Exception as error:
+            self.failures.append((obj, error))
+            return _stand_in, (cargo.PROBLEMS, len(self.failures) - 1)
+        self.reductions[id(obj)] = obj, reduction
+        return reduction
+
+    def _choose(self, cls: type) -> registry.Reducer:
+        reducer = default = self._default_for(cls)
+        if rule := registry.find_rule(cls):
+
+            def reducer(obj: Any) -> Any:
+                reduction = rule(obj)
+                if reduction is not NotImplemented and not isinstance(reduction, str | tuple):
+                    raise CannotTravel(
+                        f"its registered reducer returned a {type(reduction).__name__}",
+                        "Return (rebuild, args), as __reduce__ does.",
+                    )
+                return default(obj) if reduction is NotImplemented else reduction
+
+        self._reducers[cls] = reducer
+        return reducer
+
+    def _default_for(self, cls: type) -> registry.Reducer:
+        if issubclass(cls, torch.Tensor):
+            return self._tensors.reduce_tensor
+        if cls is types.FunctionType:
+            return self.definitions.reduce_function
+        if issubclass(cls, type):
+            return copyreg.dispatch_table.get(cls) or self.definitions.reduce_class
+        if issubclass(cls, types.ModuleType):
+            return self.definitions.reduce_module
+        own: dict[type, registry.Reducer] = {
+            np.ndarray: self._tensors.reduce_array,
+            torch.UntypedStorage: self._tensors.reduce_storage,
+            torch.TypedStorage: self._tensors.reduce_typed_storage,
+            types.CodeType: reduce_code,
+            types.MethodType: reduce_method,
+            types.GeneratorType: _refuse_generator,
+            LeftBehind: _refuse_again,
+        }
+        if reducer := own.get(cls):
+            return reducer
+        if reducer := ForkingPickler._extra_reducers.get(cls):  # type: ignore[attr-defined]
+            is_live = self.journey.route not in (Route.BYTES, Route.RESULT)
+            # A child gets a socket as it does under multiprocessing, but `check` points it out.
+            if is_live and not (self.journey.trial and cls is socket.socket):
+                return reducer  # type: ignore[no-any-return]
+            if hasattr(cls, "fileno"):
+                return _refuse_channel
+        return (
+            copyreg.dispatch_table.get(cls)
+            or _CLOUDPICKLE_RULES.get(cls)
+            or operator.methodcaller("__reduce_ex__", self._protocol)
+        )
+
+    def built_from_failures(self) -> dict[int, Exception]:
+        """Objects such as `enumerate(generator)`, whose constructor would use a stand-in as soon as it is loaded."""
+        failed = {id(obj): error for obj, error in self.failures}
+        found: dict[int, Exception] = {}
+        while True:
+            new = {
+                key: failed[id(argument)]
+                for key, (obj, reduction) in self.reductions.items()
+                if key not in failed and type(reduction) is tuple and reduction[0] not in _HOLDERS
+                for argument in (reduction[0], *reduction[1])
+                if id(argument) in failed and not isinstance(obj, types.MethodType | types.FunctionType)
+            }
+            if not new:
+                return found
+            found |= new
+            failed |= new
+
+
+@dataclasses.dataclass
+class Pickled:
+    graph: bytes
+    cargo: cargo.Cargo
+    journey: Journey
+    problems: list[Problem]
+    #: Holds every temporary. A freed one's descriptor number would be reused before the child has started.
+    pickler: Pickler
+
+
+def _problem(obj: Any, error: Exception, path: str) -> Problem:
+    kind = problem_of(obj).kind if type(obj) is LeftBehind else (str(type(obj).__module__), type(obj).__qualname__)
+    name = path.rpartition(".")[2]
+    name = name if name.isidentifier() and "." in path else "resource"
+    remedy = (
+        f"Build it in each process instead:\n    self.{name} = torchferry.per_process(lambda: build_{name}())\n"
+        f"or say how it travels, with torchferry.register({kind[1]}, reducer)."
+    )
+    if isinstance(error, CannotTravel):
+        return Problem(path, error.reason, error.remedy or remedy, kind)
+    return Problem(path, f"{type(error).__name__}: {error}", remedy, kind)
+
+
+def serialize(
+    build: Callable[[Pickler], Any],
+    roots: Mapping[str, Any],
+    route: Route,
+    *,
+    protocol: int = pickle.HIGHEST_PROTOCOL,
+    trial: bool = False,
+    with_globals: bool = True,
+) -> Pickled:
+    """Pickle what `build` returns. `roots` names its parts, for the paths of what is replaced by stand-ins."""
+    registry.wake_rules()
+    refused: dict[int, Exception] = {}
+    while True:
+        pickler = Pickler(Journey(route, trial=trial), protocol, refused, with_globals)
+        try:
+            with pickler.journey.under_way(), collector_paused():
+                pickler.dump(build(pickler))
+        except BaseException as error:
+            pickler.journey.cleanup.close()
+            if isinstance(error, MemoryError) or not isinstance(error, Exception):
+                raise
+            raise _unfinished(error, roots, pickler) from None
+        if refused or not pickler.failures or not (refused := pickler.built_from_failures()):
+            break
+        pickler.journey.cleanup.close()
+    problems = []
+    if pickler.failures:
+        found = paths.find_paths(roots, pickler.reductions, {id(obj) for obj, _ in pickler.failures})
+        problems = [_problem(obj, error, found.get(id(obj), "<process state>")) for obj, error in pickler.failures]
+    return Pickled(pickler.file.getvalue(), pickler.cargo, pickler.journey, problems, pickler)
+
+
+def _unfinished(error: Exception, roots: Mapping[str, Any], pickler: Pickler) -> TransferError:
+    if isinstance(error, RecursionError):
+        obj, path = paths.deepest_path(roots, pickler.reductions)
+        error = CannotTravel(
+            "it is nested too deeply for pickle's recursion",
+            "Keep the links in a flat list, or raise the limit with sys.setrecursionlimit.",
+        )
+    else:
+        obj = next(reversed(pickler.reductions.values()), (None, None))[0]
+        path = paths.find_paths(roots, pickler.reductions, {id(obj)}).get(id(obj), next(iter(roots)))
+    problem = _problem(obj, error, path)
+    refusal = TransferError(explain("an object cannot be sent to another process.", [problem]))
+    refusal.problem = problem  # type: ignore[attr-defined]
+    return refusal
+
+
+def serialize_whole(obj: Any, name: str, route: Route, protocol: int = pickle.HIGHEST_PROTOCOL) -> Pickled:
+    """Pickle an object of which nothing may be left behind."""
+    pickled = serialize(lambda _: obj, {name: obj}, route, protocol=protocol)
+    pickled.journey.cleanup.close()
+    if pickled.problems:
+        raise TransferError(explain("an object cannot be sent to another process.", pickled.problems))
+    return pickled
+
+
+def find_problems(obj: Any, name: str, *, with_globals: bool = True) -> list[Problem]:
+    try:
+        pickled = serialize(lambda _: obj, {name: obj}, Route.LAUNCH, trial=True, with_globals=with_globals)
+    except TransferError as error:
+        return [error.problem]  # type: ignore[attr-defined]
+    pickled.journey.cleanup.close()
+    return pickled.problems
+
+
+def can_travel(obj: Any) -> bool:
+    """Whether a starting child could be given all of an object."""
+    return not find_problems(obj, "obj", with_globals=False)
+
+
+def load_graph(graph: Any, tensors: Sequence[Any], arrays: Sequence[Any], problems: Sequence[Problem] = ()) -> Any:
+    token = cargo.shelves.set((tensors, arrays, problems))
+    try:
+        return pickle.loads(graph)
+    finally:
+        cargo.shelves.reset(token)
