@@ -186,6 +186,18 @@ def test_large_batches_are_built_in_the_memory_that_a_worker_lends(monkeypatch):
     assert batch["grad"].requires_grad
 
 
+def test_large_batches_are_built_in_shared_memory_in_torchs_workers():
+    def is_shared(samples):
+        return [field.is_shared() for field in collate(samples)]
+
+    large = torch.rand(allocation.LARGE)
+    samples = [(large, large.numpy())] * 2
+    loader = torch.utils.data.DataLoader(
+        samples, 2, num_workers=1, collate_fn=is_shared, multiprocessing_context="fork"
+    )
+    assert list(loader) == [[True, True]]
+
+
 def test_pyg_is_not_imported_for_other_samples():
     code = "import sys, torchferry; torchferry.collate([object()]); assert 'torch_geometric' not in sys.modules"
     support.succeed([*support.PYTHON, "-c", code])

@@ -9,7 +9,7 @@ from collate.equality import assert_same
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torchferry import PackedDataset, TorchferryWarning
+from torchferry import DataLoader, PackedDataset, TorchferryWarning
 from torchferry._collate.gathering import batch_gatherer
 
 pyg = pytest.importorskip("torch_geometric")
@@ -151,3 +151,10 @@ def test_rules_that_changed_after_packing_are_followed():
     for dataset, each in zip(packed, graphs, strict=True):
         with pytest.warns(TorchferryWarning, match="other batching rules"):
             assert_same(batch_gatherer(dataset)(range(20)), Batch.from_data_list(each))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_our_loader_gives_pygs_batches(workers):
+    pairs = [(molecule(size), heterogeneous(size)) for size in (3, 1, 20_000, 2, 4)]
+    loader = DataLoader(PackedDataset(pairs), batch_size=2, num_workers=workers)
+    assert_same(list(loader), list(pyg.loader.DataLoader(pairs, batch_size=2)))

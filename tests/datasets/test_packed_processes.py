@@ -1,5 +1,6 @@
 """Packed datasets across real processes."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -8,8 +9,9 @@ import psutil
 import pytest
 import support
 import torch
+from torch.utils.data import Subset
 
-from torchferry import PackedDataset
+from torchferry import DataLoader, PackedDataset, spawn
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc or opens a terminal")
 
@@ -93,3 +95,24 @@ def test_packing_streams_and_shows_progress_on_a_terminal(tmp_path):
 def test_packing_is_silent_elsewhere(capfd):
     PackedDataset(range(3))
     assert capfd.readouterr() == ("", "")
+
+
+@linux_only
+def test_ranks_and_their_workers_gather_from_the_same_memory():
+    @dataclasses.dataclass
+    class Local:
+        x: torch.Tensor
+        name: str
+
+    def read(rank, data):
+        loader = DataLoader(Subset(data, range(rank, 8, 2)), 2, num_workers=1, multiprocessing_context="spawn")
+        batches = list(loader)  # All kept, so that a reused slab would show.
+        assert all(type(batch) is Local for batch in batches)
+        return [(batch.x[:, -1].tolist(), batch.name) for batch in batches], os.fstat(data._store.image._fd).st_ino
+
+    packed = PackedDataset(Local(torch.full((100_000,), at), "abcdefgh"[at]) for at in range(8))
+    file = os.fstat(packed._store.image._fd).st_ino
+    assert spawn(read, args=(packed,), nprocs=2) == [
+        ([([0, 2], ["a", "c"]), ([4, 6], ["e", "g"])], file),
+        ([([1, 3], ["b", "d"]), ([5, 7], ["f", "h"])], file),
+    ]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import default_collate, get_worker_info
 
 from torchferry._collate import allocation
 
@@ -23,13 +24,21 @@ _CPU = torch.device("cpu")
 
 def stack_tensors(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     """Stack dense tensors, with the promotion, gradients and subclasses of torch.stack."""
-    first, in_worker = tensors[0], allocation.shared_allocator is not None
-    if first.nbytes * len(tensors) >= (allocation.LARGE if in_worker else _HUGE):
-        is_contiguous = in_worker or first.ndim < _LAYOUT_DIMENSIONS or first.is_contiguous()
-        if is_contiguous and all(_is_plain(each, first.dtype) for each in tensors):
-            return torch.stack(list(tensors), out=new_batch((len(tensors), *first.shape), first.dtype))
-    batch = torch.stack(list(tensors))
+    first, listed, in_worker = tensors[0], list(tensors), allocation.shared_allocator is not None
+    size = first.nbytes * len(listed)
+    if size >= allocation.LARGE and all(_is_plain(each, first.dtype) for each in listed):
+        if _in_torchs_worker():
+            shared: torch.Tensor = default_collate(listed)
+            return shared
+        if in_worker or (size >= _HUGE and (first.ndim < _LAYOUT_DIMENSIONS or first.is_contiguous())):
+            return torch.stack(listed, out=new_batch((len(listed), *first.shape), first.dtype))
+    batch = torch.stack(listed)
     return batch.contiguous() if in_worker else batch  # As batches from torch's workers are.
+
+
+def _in_torchs_worker() -> bool:
+    """There, torch's own stacking is what builds a batch in shared memory."""
+    return allocation.shared_allocator is None and get_worker_info() is not None
 
 
 def _is_plain(value: Any, dtype: torch.dtype) -> bool:
@@ -40,10 +49,12 @@ def _is_plain(value: Any, dtype: torch.dtype) -> bool:
 
 
 def stack_arrays(arrays: Sequence[Any]) -> torch.Tensor | None:
-    """Stack arrays without making a tensor of each. None if they are not plain and alike."""
+    """Stack arrays without making a tensor of each. None if they have to go as tensors."""
     first = arrays[0]
     dtype, shape = first.dtype, first.shape
     if tensor_dtype(dtype) is None or not shape or (len(shape) >= _LAYOUT_DIMENSIONS and not first.flags.c_contiguous):
+        return None
+    if first.nbytes * len(arrays) >= allocation.LARGE and _in_torchs_worker():
         return None
     for array in arrays:
         if type(array) not in (np.ndarray, np.memmap) or array.dtype != dtype or array.shape != shape:
@@ -62,7 +73,7 @@ def new_batch(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
     storage = torch.from_numpy(memory[start : start + size]).untyped_storage()
-    return torch.empty(0, dtype=dtype, device=_CPU).set_(storage, 0, tuple(shape))
+    return torch.empty(0, dtype=dtype, device=_CPU).set_(storage).resize_(tuple(shape))
 
 
 @functools.cache

@@ -103,7 +103,9 @@ class Buffer:
         if self._in_doubt:
             self._check_runs(starts * (piece * out.itemsize), counts * (piece * out.itemsize))
         if (pieces := out.size // piece) <= _LONG_RUN * len(starts):
-            self._take_pieces(piece, (starts + counts - counts.cumsum()).repeat(counts) + np.arange(pieces), out)
+            picked = (starts + counts - np.add.accumulate(counts)).repeat(counts)
+            picked += np.arange(pieces)
+            self._take_pieces(piece, picked, out)
         else:
             runs = map(slice, (starts * piece).tolist(), ((starts + counts) * piece).tolist())
             np.concatenate(list(map(self._bytes.view(out.dtype).__getitem__, runs)), out=out.reshape(-1))

@@ -1,5 +1,6 @@
 """The public face of packed samples."""
 
+import contextlib
 import operator
 import os
 import sys
@@ -16,7 +17,6 @@ from torchferry._collate.refusals import Refusal
 from torchferry._datasets.packed.buffers import Rows
 from torchferry._datasets.packed.gather import Gatherer
 from torchferry._datasets.packed.image import Image
-from torchferry._datasets.packed.spool import LARGEST_IN_MEMORY
 from torchferry._datasets.packed.store import Store
 from torchferry._datasets.packed.writers import pack
 from torchferry._datasets.selection import Selection
@@ -30,8 +30,6 @@ class PackedDataset(Selection):
     `samples` is any iterable or map-style dataset. It is read once, and may be larger than memory. `dataset[i]` is a
     fresh copy of the sample that went in, and `dataset[a:b]` is a view of some of them.
     """
-
-    __module__ = "torchferry"
 
     def __init__(self, samples: Iterable[Any] | Dataset[Any]) -> None:
         self._store = _packed(*_each_sample(samples))
@@ -95,11 +93,10 @@ class PackedDataset(Selection):
 
 
 def _packed(samples: Iterable[Any], total: int | None) -> Store:
-    on_terminal = sys.stderr is not None and sys.stderr.isatty()
-    fd, classes = pack(_with_progress(samples, total) if on_terminal else samples)
+    with _showing_progress(samples, total) as counted:
+        fd, classes = pack(counted)
     image = Image(fd)
-    if os.fstat(fd).st_size <= LARGEST_IN_MEMORY:
-        image.touch_pages()
+    image.touch_pages()
     return Store(image, classes, allow_pickle=True)
 
 
@@ -107,9 +104,8 @@ def _each_sample(samples: Any) -> tuple[Iterable[Any], int | None]:
     """Return the samples as an iterable, and their number if it is known."""
     if isinstance(samples, str | bytes | os.PathLike):
         raise TypeError("PackedDataset takes samples, not a path. To read a saved one, use PackedDataset.open(path).")
-    if (isinstance(samples, Mapping) and not all(index in samples for index in range(len(samples)))) or (
-        hasattr(samples, "iloc") and hasattr(samples, "columns")
-    ):
+    is_table = hasattr(samples, "iloc") and hasattr(samples, "columns")
+    if is_table or (isinstance(samples, Mapping) and not all(index in samples for index in range(len(samples)))):
         raise TypeError(
             f"iterating over this {type(samples).__name__} gives its keys, not samples. Pass the samples themselves: "
             "mapping.values(), zip(*columns.values()) or frame.to_dict('records')."
@@ -125,13 +121,21 @@ def _each_sample(samples: Any) -> tuple[Iterable[Any], int | None]:
     return samples, operator.length_hint(samples) or None
 
 
-def _with_progress(samples: Iterable[Any], total: int | None) -> Iterator[Any]:
+@contextlib.contextmanager
+def _showing_progress(samples: Iterable[Any], total: int | None) -> Iterator[Iterable[Any]]:
+    if sys.stderr is None or not sys.stderr.isatty():
+        yield samples
+        return
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as progress:
         task = progress.add_task("Packing samples", total=total)
-        for sample in samples:
-            yield sample
-            progress.advance(task)
+
+        def counted() -> Iterator[Any]:
+            for sample in samples:
+                yield sample
+                progress.advance(task)
+
+        yield counted()

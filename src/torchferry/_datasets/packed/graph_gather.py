@@ -6,6 +6,7 @@ that the class still gives them.
 
 import math
 from collections.abc import Mapping, Sequence
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ import torch
 from torchferry._datasets.packed import graphs
 from torchferry._datasets.packed.buffers import Rows
 from torchferry._datasets.packed.columns import ArrayColumn, Column, DictColumn, ObjectColumn, TupleColumn
-from torchferry._datasets.packed.joining import NotAlike, concatenate, stack
+from torchferry._datasets.packed.joining import NotAlike, concatenate, stack, stack_array
 from torchferry._errors import warn_once
 
 # How many graphs are asked again each epoch. That finds changes outside the methods' code, such as a constant.
@@ -29,12 +30,12 @@ class _Answers:
 
     def __init__(self, table: Rows) -> None:
         self._table, self._first, self._at = table, table[0].tolist(), 0
-        self._is_constant = (table == table[0]).all(axis=0).tolist()
+        self._varies = np.logical_or.reduce(table != table[0]).tolist()
         self._sums = np.zeros((table.shape[1], len(table) + 1), np.int64)
-        table.T.cumsum(axis=1, out=self._sums[:, 1:])
+        np.add.accumulate(table.T, axis=1, out=self._sums[:, 1:])
 
     def _constant(self) -> int:
-        if not self._is_constant[self._at]:
+        if self._varies[self._at]:
             raise NotAlike
         self._at += 1
         return int(self._first[self._at - 1])
@@ -59,7 +60,7 @@ class _Answers:
 class GraphGatherer:
     def __init__(self, column: ObjectColumn, first_rows: Rows) -> None:
         self._column = column
-        self._batch_class: type | None = None
+        self._blank_class: type | None = None
         self._answers_hold = column.spec["rules"] == graphs.rules_signature(column.cls) and all(
             np.array_equal(state[1], graphs.answers_of(column.build(state)))
             for state in column.state.read_rows(first_rows[:_PROBES])
@@ -86,20 +87,22 @@ class GraphGatherer:
             for name, (_, bounds, added) in batched.items():
                 (slices if key is None else slices.setdefault(key, {}))[name] = bounds
                 (increments if key is None else increments.setdefault(key, {}))[name] = added
-        batch._num_graphs, batch._slice_dict, batch._inc_dict = len(rows), slices, increments
+        vars(batch.stores[0]).update(_num_graphs=len(rows), _slice_dict=slices, _inc_dict=increments)
         return batch
 
     def _new_batch(self, stores: dict[Any, Column]) -> Any:
-        library, cls = graphs.library(), self._column.cls
-        if cls.__init__ not in (library.Data.__init__, library.HeteroData.__init__):
-            # PyG runs the subclass's own __init__ for a batch, and keeps what that sets.
-            batch = library.Batch(_base_cls=cls).stores_as(graphs.new_graph(cls, {key: {} for key in stores}))
-            if [store._key for store in batch.stores] != list(stores):
-                raise NotAlike
-            return batch
-        # Batch() makes a metaclass and inspects a signature on every call, which costs as much as the whole gather.
-        self._batch_class = self._batch_class or type(library.Batch(_base_cls=cls))
-        return graphs.new_graph(self._batch_class, {key: {} for key in stores})
+        cls = self._column.cls
+        empty_stores: dict[Any, dict[str, Any]] = {key: {} for key in stores}
+        if self._blank_class is not None:
+            return graphs.new_graph(self._blank_class, empty_stores)
+        batch = graphs.library().Batch(_base_cls=cls)
+        # That call costs as much as the rest of the gather, so repeat it only if the class's __init__ sets something.
+        if graphs.is_blank(batch):
+            self._blank_class = type(batch)
+        batch.stores_as(graphs.new_graph(cls, empty_stores))
+        if [store._key for store in batch.stores] != list(stores):
+            raise NotAlike
+        return batch
 
 
 def _dicts(column: Column, rows: Rows) -> tuple[dict[Any, Column], Rows]:
@@ -110,24 +113,25 @@ def _dicts(column: Column, rows: Rows) -> tuple[dict[Any, Column], Rows]:
 
 
 def _read_answers(column: Column, rows: Rows) -> _Answers:
-    if not isinstance(column, ArrayColumn) or not (table := stack(column, rows).numpy()).size:
+    if not isinstance(column, ArrayColumn) or not (table := stack_array(column, rows)).size:
         raise NotAlike
     return _Answers(table)
 
 
 def _fill_store(store: Any, attributes: dict[str, Column], rows: Rows, answers: _Answers) -> dict[str, Batched]:
     nodes, batched = answers.nodes(), {}
+    mapping = store._mapping  # Setting an item of the store itself raises and catches an exception each time.
     for name, column in attributes.items():
         dim, added = answers.attribute()
         if name == "num_nodes":
             store._num_nodes = column.read_rows(rows)
-            store.num_nodes = sum(store._num_nodes)
+            mapping[name] = sum(store._num_nodes)
         elif name != "ptr":
             batched[name] = _attribute(*column.narrow(rows), dim, added)
-            store[name] = batched[name][0]
+            mapping[name] = batched[name][0]
     if nodes is not None:
-        store["batch"] = torch.from_numpy(np.arange(len(rows)).repeat(nodes[0]))
-        store["ptr"] = torch.from_numpy(nodes[1])
+        mapping["batch"] = torch.from_numpy(np.arange(len(rows)).repeat(nodes[0]))
+        mapping["ptr"] = torch.from_numpy(nodes[1])
     return batched
 
 
@@ -147,7 +151,7 @@ def _stays_a_list(value: Any) -> bool:
     """Whether PyG is sure to leave such values as they are. It looks into dicts and into lists of tensors."""
     if isinstance(value, Sequence) and not isinstance(value, str | Mapping):
         return not value or isinstance(value[0], str | int | float | list | tuple)
-    return isinstance(value, str | np.ndarray)
+    return isinstance(value, str | np.ndarray | np.integer | PurePath)
 
 
 def _tensors(column: ArrayColumn, rows: Rows, dim: int, added: Rows) -> Batched:
@@ -167,12 +171,15 @@ def _incremented(value: torch.Tensor, axis: int, sizes: Rows, added: Rows) -> to
     """Add each graph's increment to its part of the value, as broadcasting would graph by graph."""
     if value.dtype not in (torch.int64, torch.int32):
         raise NotAlike
+    if added.ndim == 1:
+        array = value.numpy().swapaxes(axis, -1)
+        array += added.repeat(sizes)
+        return value
     shape = [1] * (value.ndim - added.ndim + 1) + list(added.shape[1:])
-    if added.ndim > 1:
-        fits = len(shape) == value.ndim and all(size in (1, value.shape[at]) for at, size in enumerate(shape))
-        if not fits or shape[axis] != 1:
-            raise NotAlike
-        value = value.long()  # An increment with dimensions takes part in type promotion.
+    fits = len(shape) == value.ndim and all(size in (1, value.shape[at]) for at, size in enumerate(shape))
+    if not fits or shape[axis] != 1:
+        raise NotAlike
+    value = value.long()  # An increment with dimensions takes part in type promotion.
     array = value.numpy()
     array += added.reshape(len(added), *shape).swapaxes(0, axis + 1)[0].repeat(sizes, axis)
     return value

@@ -39,6 +39,7 @@ def is_plain_graph_class(cls: type) -> bool:
     return issubclass(cls, (library().Data, library().HeteroData)) and not issubclass(cls, library().Batch)
 
 
+@functools.lru_cache(maxsize=256)  # These are abstract base classes, for which issubclass is slow.
 def _is_heterogeneous(cls: type) -> bool:
     return issubclass(cls, library().HeteroData)
 
@@ -48,17 +49,23 @@ def _blank_state(heterogeneous: bool) -> dict[str, Any]:
     return dict(vars(library().HeteroData() if heterogeneous else library().Data()))
 
 
+def _holds_only_attributes(graph: Any) -> bool:
+    blank, state = _blank_state(_is_heterogeneous(graph.__class__)), vars(graph)
+    if state.keys() != blank.keys():
+        return False
+    has_stock_helpers = all(state[key] is value for key, value in blank.items() if isinstance(value, type))
+    return has_stock_helpers and all(vars(store).keys() <= _STORE_STATE for store in graph.stores)
+
+
+def is_blank(graph: Any) -> bool:
+    return _holds_only_attributes(graph) and [len(store) for store in graph.stores] == [0]
+
+
 def take_apart(graph: Any) -> tuple[dict[Any, dict[str, Any]], Rows] | None:
     """Return ({store key: attributes}, answers), or None if the graph holds more than that."""
-    blank, state = _blank_state(_is_heterogeneous(type(graph))), vars(graph)
-    if state.keys() != blank.keys() or any(
-        isinstance(blank[key], type) and state[key] is not blank[key] for key in blank
-    ):
+    if not _holds_only_attributes(graph):
         return None
-    stores = graph.stores
-    if not all(vars(store).keys() <= _STORE_STATE for store in stores):
-        return None
-    return {store._key: store._mapping for store in stores}, answers_of(graph)
+    return {store._key: store._mapping for store in graph.stores}, answers_of(graph)
 
 
 def rebuild(cls: type, state: tuple[dict[Any, dict[str, Any]], Rows]) -> Any:

@@ -20,7 +20,7 @@ import numpy as np
 
 from torchferry._datasets.packed.buffers import Blocks, Buffer
 from torchferry._datasets.packed.container import CHECKSUMS, PackedFileError, read_header
-from torchferry._datasets.packed.spool import new_image_file
+from torchferry._datasets.packed.spool import LARGEST_IN_MEMORY, new_image_file
 from torchferry._platform import CAN_PASS_DESCRIPTORS
 
 # A file up to this size is checked whole when it is opened, which takes some milliseconds.
@@ -59,8 +59,9 @@ class Image:
         return cls(os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0)), path)
 
     def touch_pages(self) -> None:
-        """Map every page here, or the first worker to read one would be charged for it as private memory."""
-        self._blocks.data[:: mmap.PAGESIZE].sum()
+        """Map an image in memory whole, or the first worker to read a page is charged for it as private memory."""
+        if self._size <= LARGEST_IN_MEMORY:
+            self._blocks.data[:: mmap.PAGESIZE].sum()
 
     def check_unchanged(self) -> None:
         """Call before each read: touching the mapping of a file that has shrunk would kill the process."""
@@ -108,11 +109,7 @@ class Image:
             if self._path is not None:
                 self._blocks.check(max(start - self._data_start, 0), max(start + _COPY_STEP - self._data_start, 0))
             yield self._content[start : start + _COPY_STEP]
-            if (
-                self._size > _CHECKED_AT_ONCE
-                and isinstance(self._content, mmap.mmap)
-                and hasattr(mmap, "MADV_DONTNEED")
-            ):
+            if self._size > LARGEST_IN_MEMORY and hasattr(self._content, "madvise"):
                 self._content.madvise(mmap.MADV_DONTNEED, start, _COPY_STEP)  # Keeps the resident size flat.
 
     def _is_still_at_path(self) -> bool:

@@ -18,36 +18,47 @@ class NotAlike(Exception):
 
 
 def stack(column: ArrayColumn, rows: Rows) -> torch.Tensor:
-    shape = _common_shape(column, rows, None)
-    batch, items = new_batch([len(rows), *shape], column.dtype), math.prod(shape)
-    if items and column.is_ragged:
-        piece = _piece(column, 0)
-        counts = np.full(len(rows), items // piece)
-        column.values.copy_runs(piece, _starts(column, rows, piece), counts, _bits(batch, column))
-    elif items:
-        column.values.copy_pieces(items, rows, _bits(batch, column))
+    batch, bits = _new_batch(column, [len(rows), *_common_shape(column, rows, None)])
+    _copy_whole_rows(column, rows, bits)
     return batch
+
+
+def stack_array(column: ArrayColumn, rows: Rows) -> NDArray[Any]:
+    array = np.empty([len(rows), *_common_shape(column, rows, None)], column.carrier)
+    _copy_whole_rows(column, rows, array)
+    return array
 
 
 def concatenate(column: ArrayColumn, rows: Rows, axis: int) -> tuple[torch.Tensor, Rows]:
     """Return the rows joined along an axis, and the bounds of each along it."""
-    shape, sizes = _common_shape(column, rows, axis), column.sizes(rows, axis)
-    bounds = np.zeros(len(rows) + 1, np.int64)
-    shape[axis] = int(sizes.cumsum(out=bounds[1:])[-1])
-    batch = new_batch(shape, column.dtype)
-    if 0 in shape:
-        return batch, bounds
-    runs = math.prod(shape[:axis])
-    if runs == 1 and not column.is_ragged:
-        column.values.copy_pieces(math.prod(column.shape), rows, _bits(batch, column))
-        return batch, bounds
-    piece = _piece(column, axis + 1)
-    starts, counts = _starts(column, rows, piece), sizes * (math.prod(shape[axis + 1 :]) // piece)
-    if runs > 1:  # A row has a run for each index before the axis. All rows' first runs come first, and so on.
-        starts = (starts + np.arange(runs)[:, None] * counts).ravel()
-        counts = counts[None].repeat(runs, axis=0).ravel()
-    column.values.copy_runs(piece, starts, counts, _bits(batch, column))
+    shape = _common_shape(column, rows, axis)
+    if axis == 0 and (size := shape[0]):
+        batch, bits = _new_batch(column, [len(rows) * size, *shape[1:]])
+        _copy_whole_rows(column, rows, bits)
+        return batch, np.arange(0, len(bits) + 1, size, dtype=np.int64)
+    sizes, bounds = column.sizes(rows, axis), np.zeros(len(rows) + 1, np.int64)
+    np.add.accumulate(sizes, out=bounds[1:])
+    shape[axis] = bounds.item(-1)
+    batch, bits = _new_batch(column, shape)
+    if bits.size:
+        piece = _piece(column, axis + 1)
+        starts, pieces_a_step = _starts(column, rows, piece), math.prod(shape[axis + 1 :]) // piece
+        counts = sizes if pieces_a_step == 1 else sizes * pieces_a_step
+        # A row has a run for each index before the axis. All rows' first runs come first, and so on.
+        if (runs := math.prod(shape[:axis])) > 1:
+            starts = (starts + np.arange(runs)[:, None] * counts).ravel()
+            counts = counts[None].repeat(runs, 0).ravel()
+        column.values.copy_runs(piece, starts, counts, bits)
     return batch, bounds
+
+
+def _copy_whole_rows(column: ArrayColumn, rows: Rows, out: NDArray[Any]) -> None:
+    items = out.size // len(rows)
+    if items and column.is_ragged:
+        piece = _piece(column, 0)
+        column.values.copy_runs(piece, _starts(column, rows, piece), np.full(len(rows), items // piece), out)
+    elif items:
+        column.values.copy_pieces(items, rows, out)
 
 
 def _common_shape(column: ArrayColumn, rows: Rows, free_axis: int | None) -> list[int]:
@@ -68,10 +79,12 @@ def _piece(column: ArrayColumn, first_axis: int) -> int:
 
 def _starts(column: ArrayColumn, rows: Rows, piece: int) -> Rows:
     if column.is_ragged:
-        return column.offsets.take(rows) // (piece * column.carrier.itemsize)
+        starts: Rows = column.offsets.take(rows) // (piece * column.carrier.itemsize)
+        return starts
     return rows * int(math.prod(column.shape) // piece)
 
 
-def _bits(batch: torch.Tensor, column: ArrayColumn) -> NDArray[Any]:
-    carrier = tensor_dtype(column.carrier)
-    return (batch if carrier is batch.dtype else batch.view(carrier)).numpy()
+def _new_batch(column: ArrayColumn, shape: list[int]) -> tuple[torch.Tensor, NDArray[Any]]:
+    """Return an uninitialised tensor, and its bits as an array."""
+    batch, carrier = new_batch(shape, column.dtype), tensor_dtype(column.carrier)
+    return batch, (batch if carrier is column.dtype else batch.view(carrier)).numpy()

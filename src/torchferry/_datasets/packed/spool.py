@@ -5,6 +5,7 @@ Memory stays bounded: what has piled up goes to a scratch file in chunks, which 
 
 import contextlib
 import dataclasses
+import errno
 import hashlib
 import os
 import tempfile
@@ -152,5 +153,7 @@ def _explaining_disk_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
         reason = f"could not pack the samples. Set TMPDIR to a folder with room for them. {error.strerror}"
         raise OSError(error.errno, reason, _disk_folder()) from None

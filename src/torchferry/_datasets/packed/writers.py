@@ -9,12 +9,11 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
-import torch
 
-from torchferry._collate.stacking import tensor_dtype
-from torchferry._datasets.packed import dtypes, objects
+from torchferry._datasets.packed import objects
 from torchferry._datasets.packed.classes import ClassTable
 from torchferry._datasets.packed.container import Spec
+from torchferry._datasets.packed.leaf_writers import Kind, NumberWriter, RunWriter, Writer, leaf_kind
 from torchferry._datasets.packed.spool import Growing, Spool
 
 # Dicts and tuples get a field for each key while that looks like structure and not like data, which keeps the header
@@ -28,9 +27,6 @@ _DEEPEST, _MOST_FIELDS = 100, 40_000
 _SAMPLE_BYTES, _ITEM_BYTES = 4096, 32
 
 _BACKFILL_STEP = 2**20
-
-#: A writer's class, then the arguments that set it apart from others of that class.
-Kind = tuple[Any, ...]
 
 
 class Packing:
@@ -65,7 +61,7 @@ class Field:
         return Field(self.packing, self, self.label + step)
 
     def append(self, value: Any) -> None:
-        kind = _PLAIN_KINDS.get(type(value)) or _leaf_kind(value)
+        kind = leaf_kind(value)
         if kind is None:
             kind, value = self._composite(value)
         writer = self._writers.get(kind) or self._add(kind)
@@ -90,10 +86,11 @@ class Field:
             return columns[0] if columns else {"kind": "none"}
         return {"kind": "union", "columns": columns, "choices": self._choices[0].use(), "rows": self._choices[1].use()}
 
-    def _add(self, kind: Kind) -> "Writer":
+    def _add(self, kind: Kind) -> Writer:
         if len(self._writers) == 1:
             self._start_choices(next(iter(self._writers.values())).rows)
-        writer: Writer = kind[0](self, *kind[1:])
+        has_fields = kind[0] in (ListWriter, RecordWriter, ObjectWriter)
+        writer: Writer = kind[0](self if has_fields else self.packing.spool, *kind[1:])
         writer.number = len(self._writers)
         self._writers[kind] = writer
         return writer
@@ -166,124 +163,9 @@ def _is_record_key(key: Hashable) -> bool:
     return key is None or (type(key) is int and abs(key) < 2**53)
 
 
-def _leaf_kind(value: Any) -> Kind | None:
-    cls = type(value)
-    if cls is int:
-        return (NumberWriter, int) if -(2**63) <= value < 2**63 else None
-    if cls is torch.Tensor:
-        is_dense = value.is_cpu and value.layout is torch.strided and not value.is_nested
-        name = dtypes.TENSOR_NAMES.get(value.dtype)
-        if is_dense and name and not value.requires_grad and not vars(value):
-            return ArrayWriter, "tensor", name, value.ndim
-    elif cls is np.ndarray or cls is np.memmap:
-        if value.dtype.metadata is None and (name := dtypes.array_type_name(value.dtype)):
-            return ArrayWriter, "ndarray", name, value.ndim
-    elif isinstance(value, np.generic) and cls is value.dtype.type and not isinstance(value, np.character):
-        name = dtypes.array_type_name(value.dtype)
-        return (ArrayWriter, "scalar", name, 0) if name else None
-    return None
-
-
-class Writer:
-    """Fills one column. `number` is its place among its field's columns."""
-
-    number = rows = 0
-
+class ListWriter(RunWriter):
     def __init__(self, field: Field) -> None:
-        self._spool = field.packing.spool
-
-    def append(self, value: Any) -> None:
-        """A column of None stores nothing."""
-
-    def describe(self) -> Spec:
-        return {"kind": "none"}
-
-
-class NumberWriter(Writer):
-    def __init__(self, field: Field, cls: type) -> None:
-        super().__init__(field)
-        self._type = cls
-        self._values = self._spool.numbers("values", {bool: "BOOL", int: "I64", float: "F64"}[cls])
-
-    def append(self, value: Any) -> None:
-        self._values.pending.append(value)
-
-    def extend(self, values: list[Any]) -> bool:
-        """Append all the values at once if they all belong here, and otherwise none."""
-        if set(map(type, values)) != {self._type}:
-            return False
-        try:
-            self._values.pending.fromlist(values)
-        except OverflowError:
-            return False
-        self.rows += len(values)
-        return True
-
-    def describe(self) -> Spec:
-        return {"kind": self._type.__name__, "values": self._values.use()}
-
-
-class _RunWriter(Writer):
-    """Rows of varying size: row i lies between offsets i and i + 1."""
-
-    def __init__(self, field: Field) -> None:
-        super().__init__(field)
-        self._offsets, self._end = self._spool.numbers("offsets", "I64"), 0
-        self._offsets.pending.append(0)
-
-    def _advance(self, size: int, bytes_each: int = 1) -> None:
-        self._end += size
-        self._offsets.pending.append(self._end)
-        self._spool.grew(size * bytes_each)
-
-
-class TextWriter(_RunWriter):
-    def __init__(self, field: Field, cls: type) -> None:
-        super().__init__(field)
-        self._type, self._values = cls, self._spool.raw("values", "U8")
-
-    def append(self, value: Any) -> None:
-        data = value.encode("utf-8", "surrogatepass") if self._type is str else value
-        self._values.pending.frombytes(data)
-        self._advance(len(data))
-
-    def describe(self) -> Spec:
-        return {"kind": self._type.__name__, "values": self._values.use(), "offsets": self._offsets.use()}
-
-
-class ArrayWriter(_RunWriter):
-    def __init__(self, field: Field, kind: str, dtype: str, rank: int) -> None:
-        super().__init__(field)
-        self._spec: Spec = {"kind": kind, "dtype": dtype}
-        self._bits = tensor_dtype(dtypes.carrier(dtype)) if kind == "tensor" else None
-        self._values = self._spool.raw("values", dtypes.buffer_type(dtype))
-        self._shapes = self._spool.numbers("shapes", "I64")
-        self._shape: tuple[int | None, ...] = (None,) * rank  # Of all rows so far, with None where they differ.
-
-    def append(self, value: Any) -> None:
-        if self._bits is not None:
-            value = (value if value.dtype is self._bits else value.resolve_neg().view(self._bits)).numpy(force=True)
-        shape = value.shape
-        if not self.rows:
-            self._shape = shape
-        elif shape != self._shape:
-            self._shape = tuple(
-                [size if size == known else None for size, known in zip(shape, self._shape, strict=True)]
-            )
-        self._shapes.pending.extend(shape)
-        self._values.pending.frombytes(value.tobytes())
-        self._advance(value.nbytes)
-
-    def describe(self) -> Spec:
-        spec = {**self._spec, "shape": self._shape, "values": self._values.use()}
-        if None in self._shape:
-            spec.update(shapes=self._shapes.use(), offsets=self._offsets.use())
-        return spec
-
-
-class ListWriter(_RunWriter):
-    def __init__(self, field: Field) -> None:
-        super().__init__(field)
+        super().__init__(field.packing.spool)
         self._items = field.child("[i]")
 
     def append(self, value: Any) -> None:
@@ -298,7 +180,7 @@ class RecordWriter(Writer):
     """Dicts with these keys, or tuples of this length."""
 
     def __init__(self, field: Field, keys: tuple[Any, ...] | int) -> None:
-        super().__init__(field)
+        super().__init__(field.packing.spool)
         self._spec: Spec = {"kind": "tuple"} if isinstance(keys, int) else {"kind": "dict", "keys": keys}
         self._fields = [field.child(f"[{key!r}]") for key in (range(keys) if isinstance(keys, int) else keys)]
 
@@ -312,7 +194,7 @@ class RecordWriter(Writer):
 
 class ObjectWriter(Writer):
     def __init__(self, field: Field, codec: str, cls: Any) -> None:
-        super().__init__(field)
+        super().__init__(field.packing.spool)
         self._spec: Spec = {"kind": "object", "codec": codec}
         if codec == objects.PICKLE:
             self._spec.update(type=cls, field=field.label)
@@ -325,12 +207,3 @@ class ObjectWriter(Writer):
 
     def describe(self) -> Spec:
         return {**self._spec, "state": self._state.describe()}
-
-
-_PLAIN_KINDS: dict[type, Kind] = {
-    type(None): (Writer,),
-    bool: (NumberWriter, bool),
-    float: (NumberWriter, float),
-    str: (TextWriter, str),
-    bytes: (TextWriter, bytes),
-}
