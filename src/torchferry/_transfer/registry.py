@@ -3,6 +3,7 @@
 A built-in rule file is imported once the program has imported its library, and never before.
 """
 
+import enum
 import functools
 import importlib
 import sys
@@ -14,9 +15,23 @@ Reducer = Callable[[Any], Any]
 #: Runs in the parent at each launch. Returns what the child calls to get the same state, or None.
 Capture = Callable[[], Callable[[], object] | None]
 
+
+class Stage(enum.Enum):
+    """When a child restores a piece of process-wide state. The first three are for children that are not forks."""
+
+    #: What is restored here goes by plain pickle, and must not refer to the script.
+    BEFORE_SCRIPT = enum.auto()
+    BEFORE_OBJECTS = enum.auto()
+    AFTER_OBJECTS = enum.auto()
+    AFTER_FORK = enum.auto()
+
+
 #: Rule file in `rules`, and the module whose import wakes it.
 _RULE_FILES = {
     "exceptions": "builtins",
+    "files": "io",
+    "temporary_files": "tempfile",
+    "locks": "threading",
 }
 
 #: A subclass that defines one of these knows better than a rule written for its base.
@@ -24,7 +39,10 @@ _OWN_PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__")
 
 _built_in: dict[type, Reducer] = {}
 _users: dict[type, Reducer] = {}
-_captures: list[Capture] = []
+_despite_own_pickling: set[type] = set()
+_captures: list[tuple[Stage, Capture]] = []
+#: Asked about each function that has to go by value.
+function_rules: list[Reducer] = []
 _asleep = dict(_RULE_FILES)
 
 
@@ -40,20 +58,33 @@ def register(cls: type[T], reducer: Callable[[T], Any]) -> None:
     _users[cls] = reducer
 
 
-def rule(*classes: type) -> Callable[[Reducer], Reducer]:
+def rule(*classes: type, despite_own_pickling: bool = False) -> Callable[[Reducer], Reducer]:
     """Register a built-in reducer. It may return NotImplemented for the default, or raise CannotTravel."""
 
     def add(reducer: Reducer) -> Reducer:
         _built_in.update(dict.fromkeys(classes, reducer))
+        _despite_own_pickling.update(classes if despite_own_pickling else ())
         return reducer
 
     return add
 
 
-def process_state(capture: Capture) -> Capture:
-    """Register state to carry to each child that is not a fork. It is restored after the script's re-import."""
-    _captures.append(capture)
-    return capture
+def function_rule(reducer: Reducer) -> Reducer:
+    """Register a reducer for functions that the receiver cannot look up. It returns NotImplemented for most."""
+    function_rules.append(reducer)
+    return reducer
+
+
+def process_state_at(stage: Stage) -> Callable[[Capture], Capture]:
+    def add(capture: Capture) -> Capture:
+        _captures.append((stage, capture))
+        return capture
+
+    return add
+
+
+#: Register state to carry to each child that is not a fork. It is restored after the script's re-import.
+process_state = process_state_at(Stage.BEFORE_OBJECTS)
 
 
 def wake_rules() -> None:
@@ -68,10 +99,12 @@ def find_rule(cls: type) -> Reducer | None:
             return reducer
         if any(name in vars(base) for name in _OWN_PICKLING):
             break
-    return next((_users[base] for base in cls.__mro__ if base in _users), None)
+    insistent = (_built_in[base] for base in cls.__mro__ if base in _despite_own_pickling)
+    return next((_users[base] for base in cls.__mro__ if base in _users), None) or next(insistent, None)
 
 
-def capture_process_state() -> list[Callable[[], object]]:
+def capture_process_state(stage: Stage) -> list[Callable[[], object]]:
     wake_rules()
-    restorers: list[Callable[[], object]] = [functools.partial(register, *pair) for pair in _users.items()]
-    return restorers + [restore for capture in _captures if (restore := capture())]
+    registered = _users.items() if stage is Stage.BEFORE_OBJECTS else ()
+    restorers: list[Callable[[], object]] = [functools.partial(register, *pair) for pair in registered]
+    return restorers + [restore for when, capture in _captures if when is stage and (restore := capture())]
