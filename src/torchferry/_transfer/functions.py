@@ -1,5 +1,6 @@
 """Functions that travel by value, with their file names, their source and the cells that they share."""
 
+import builtins
 import contextlib
 import importlib.util
 import linecache
@@ -42,7 +43,9 @@ def reduce_code(code: types.CodeType) -> tuple[Any, ...]:
 
 
 def _make(code: types.CodeType, home: Any, cells: tuple[types.CellType, ...]) -> types.FunctionType:
-    return types.FunctionType(code, home if isinstance(home, dict) else vars(home), closure=cells)
+    namespace = home if isinstance(home, dict) else vars(home)
+    namespace.setdefault("__builtins__", vars(builtins))  # Imports from C, as in torch.tensor, look it up there.
+    return types.FunctionType(code, namespace, closure=cells)
 
 
 def _fill(function: types.FunctionType, state: tuple[Any, ...]) -> None:
