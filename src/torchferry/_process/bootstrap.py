@@ -41,12 +41,12 @@ def _read_orders(fd: int) -> Orders:
 def _unpack(orders: Orders, own: list[int], parcel: list[int]) -> Any:
     multiprocessing.spawn.prepare(orders.preparation)
     if orders.child is None:
-        orders.label.script.install()
+        orders.label.install_script()
         return open_parcel(orders.label, parcel)
     child = pickle.loads(orders.child)
     child.descriptors = own
     try:
-        orders.label.script.install()
+        orders.label.install_script()
         child.content = open_parcel(orders.label, parcel)
     except Exception as error:
         child.failure = error

@@ -20,6 +20,7 @@ from typing import Any
 from torchferry import _platform
 from torchferry._process import channel, interpreter
 from torchferry._process.forking import Inheritance
+from torchferry._transfer.registry import Stage, capture_process_state
 
 #: What multiprocessing reports when the real exit code was lost.
 _UNKNOWN_EXIT = 255
@@ -86,6 +87,7 @@ class Forked(Handle):
     def __init__(self, link: socket.socket, their_link: socket.socket, child: Any) -> None:
         super().__init__(link)
         util._flush_std_streams()  # type: ignore[attr-defined]
+        self._repairs = capture_process_state(Stage.AFTER_FORK)
         inheritance = Inheritance(child.content)
         # Duplicates, since the fork closes every private socket.
         sentinel, descriptors = os.dup(their_link.fileno()), [os.dup(fd) for fd in child.descriptors]
@@ -98,12 +100,13 @@ class Forked(Handle):
             for fd in (sentinel, *descriptors):
                 os.close(fd)
 
-    @staticmethod
-    def _live(child: Any, sentinel: socket.socket, inheritance: Inheritance) -> None:
+    def _live(self, child: Any, sentinel: socket.socket, inheritance: Inheritance) -> None:
         code = 1
         try:
             atexit._clear()
             inheritance.adopt()
+            for repair in self._repairs:
+                repair()
             code = child._bootstrap(sentinel.fileno())
             util._exit_function()  # type: ignore[attr-defined]
             atexit._run_exitfuncs()

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torchferry._errors import repaired
-from torchferry._transfer import classes, modules, overlay
+from torchferry._transfer import classes, modules, overlay, registry
 from torchferry._transfer.changes import is_users
 from torchferry._transfer.functions import Functions
 from torchferry._transfer.journey import CannotTravel, Route
@@ -106,6 +106,9 @@ class Definitions:
     def reduce_function(self, function: types.FunctionType) -> Any:
         if (by_name := self._by_name(function, function.__qualname__)) is not None:
             return by_name
+        for reducer in registry.function_rules:
+            if (reduction := reducer(function)) is not NotImplemented:
+                return reduction
         if self._to_live_namespaces and is_users(function.__module__):
             repaired("by value", f"{function.__qualname__} has no name that a child could look up")
         name = function.__globals__.get("__name__")

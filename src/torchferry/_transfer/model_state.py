@@ -51,7 +51,8 @@ def ledger_descriptor() -> int:
 
 def _state_of(obj: Any) -> Iterable[Any]:
     if isinstance(obj, torch.nn.Module):
-        return itertools.chain(obj.parameters(recurse=False), obj.buffers(recurse=False))
+        whole = isinstance(obj, torch.jit.ScriptModule)  # Its children are not sent one by one.
+        return itertools.chain(obj.parameters(recurse=whole), obj.buffers(recurse=whole))
     if isinstance(obj, torch.optim.Optimizer):
         rates = (group.get("lr") for group in obj.param_groups)
         parameters = (parameter for group in obj.param_groups for parameter in group["params"])

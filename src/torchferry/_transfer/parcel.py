@@ -32,6 +32,12 @@ class Label:
     graph: tuple[int, int]
     manifest: tuple[int, int]
     script: Script
+    precautions: list[Callable[[], object]]
+
+    def install_script(self) -> None:
+        for take_precaution in self.precautions:
+            take_precaution()
+        self.script.install()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +63,11 @@ class Parcel:
 
     def _with_process_state(self, pickler: Pickler) -> Any:
         settings = Call(overlay.apply, pickler.definitions.globals.settings())
-        return settings, [Call(_call, restore) for restore in registry.capture_process_state()], self._content
+        before, after = (
+            [Call(_call, restore) for restore in registry.capture_process_state(stage)]
+            for stage in (registry.Stage.BEFORE_OBJECTS, registry.Stage.AFTER_OBJECTS)
+        )
+        return settings, before, self._content, after
 
     def _pack(self) -> None:
         pickled = serialize(self._with_process_state, self._roots, Route.LAUNCH)
@@ -83,7 +93,8 @@ class Parcel:
                 manifest.dump(_Manifest(layout, places, arrays, pickled.problems, slots, ledger))
             self._copies += copies
             self._places = places
-            self._label = Label(file.position, (end, middle), (middle, file.position), script)
+            precautions = registry.capture_process_state(registry.Stage.BEFORE_SCRIPT)
+            self._label = Label(file.position, (end, middle), (middle, file.position), script, precautions)
             self._descriptors = [*journey.descriptors, fd]
             self._identities = [_identity(fd) for fd in self._descriptors]
             _report(pickled.problems)
@@ -161,7 +172,8 @@ def open_parcel(label: Label, descriptors: list[int]) -> Any:
         if manifest.model_slots:
             model_state.receive(manifest.model_slots, manifest.ledger.detach(), manifest.layout.tensors, tensors)
         try:
-            return load_graph(content[slice(*label.graph)], tensors, arrays, manifest.problems)[-1]
+            _, _, sent, _ = load_graph(content[slice(*label.graph)], tensors, arrays, manifest.problems)
+            return sent
         except (TransferError, MemoryError):
             raise
         except Exception as error:

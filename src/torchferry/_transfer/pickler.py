@@ -17,7 +17,7 @@ import cloudpickle
 import numpy as np
 import torch
 
-from torchferry._errors import TransferError
+from torchferry._errors import TransferError, repaired
 from torchferry._transfer import cargo, paths, registry
 from torchferry._transfer.definitions import Definitions, reduce_method
 from torchferry._transfer.functions import reduce_code
@@ -254,6 +254,14 @@ def find_problems(obj: Any, name: str, *, with_globals: bool = True) -> list[Pro
 def can_travel(obj: Any) -> bool:
     """Whether a starting child could be given all of an object."""
     return not find_problems(obj, "obj", with_globals=False)
+
+
+def can_carry(state: Any, name: str) -> bool:
+    """`can_travel` for process-wide state, which a child does without under plain Python: only the doctor is told."""
+    problems = find_problems(state, name, with_globals=False)
+    for problem in problems:
+        repaired("left behind", f"{problem.path}\n{problem.reason}\n{problem.remedy}")
+    return not problems
 
 
 def load_graph(graph: Any, tensors: Sequence[Any], arrays: Sequence[Any], problems: Sequence[Problem] = ()) -> Any:

@@ -10,6 +10,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from torchferry._errors import warn_once
+
 T = TypeVar("T")
 Reducer = Callable[[Any], Any]
 #: Runs in the parent at each launch. Returns what the child calls to get the same state, or None.
@@ -29,6 +31,24 @@ class Stage(enum.Enum):
 #: Rule file in `rules`, and the module whose import wakes it.
 _RULE_FILES = {
     "exceptions": "builtins",
+    "warning_filters": "warnings",
+    "log_handlers": "logging",
+    "log_configuration": "logging",
+    "torch_settings": "torch",
+    "torch_generators": "torch",
+    "torch_hooks": "torch",
+    "torch_modules": "torch",
+    "torch_optimizers": "torch",
+    "torch_script": "torch.jit",
+    "torch_fx": "torch.fx",
+    "torch_compile": "torch._dynamo.eval_frame",
+    "tensorboard_writers": "torch.utils.tensorboard.writer",
+    "tqdm_bars": "tqdm.std",
+    "omegaconf_resolvers": "omegaconf.basecontainer",
+    "hydra_config": "hydra.core.hydra_config",
+    "accelerate_state": "accelerate.state",
+    "wandb_run": "wandb.sdk.wandb_run",
+    "wandb_watch": "wandb.integration.torch.wandb_torch",
     "files": "io",
     "temporary_files": "tempfile",
     "locks": "threading",
@@ -89,7 +109,13 @@ process_state = process_state_at(Stage.BEFORE_OBJECTS)
 
 def wake_rules() -> None:
     for name in [name for name, library in list(_asleep.items()) if sys.modules.get(library)]:
-        importlib.import_module(f"torchferry._transfer.rules.{name}")
+        try:
+            importlib.import_module(f"torchferry._transfer.rules.{name}")
+        except (ImportError, AttributeError) as error:
+            warn_once(
+                f"this version of {_RULE_FILES[name].partition('.')[0]} is not one that torchferry knows ({error}), "
+                f"so its rules for {name.replace('_', ' ')} are off, and plain pickling is used. Upgrade torchferry."
+            )
         _asleep.pop(name, None)
 
 

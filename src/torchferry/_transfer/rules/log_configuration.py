@@ -1,0 +1,166 @@
+"""The logging configuration that the parent has made at run time: levels, handlers, filters and level names.
+
+What the child's import of the script has set up stays, and is not doubled. Libraries' own handlers do not travel.
+"""
+
+import dataclasses
+import functools
+import io
+import logging
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from torchferry._errors import repaired
+from torchferry._transfer.changes import is_users
+from torchferry._transfer.pickler import can_carry
+from torchferry._transfer.registry import Stage, process_state, process_state_at
+from torchferry._transfer.rules.log_handlers import share_file
+from torchferry._transfer.rules.log_lending import all_loggers, lend, still_lent
+
+_open_log = logging.FileHandler._open
+
+
+@dataclasses.dataclass
+class _Logger:
+    name: str
+    level: int
+    propagate: bool
+    disabled: bool
+    handlers: list[logging.Handler]
+    filters: list[Any]
+
+
+@dataclasses.dataclass
+class _Configuration:
+    loggers: list[_Logger]
+    level_names: dict[int, str]
+    disabled_up_to: int
+    captures_warnings: bool
+    record_factory: Any
+
+
+def _belongs_to_library(logger: logging.Logger) -> bool:
+    package = logger.name.partition(".")[0]
+    return hasattr(sys.modules.get(package), "__path__") and not is_users(package)
+
+
+def _is_users_or_standard(part: Any) -> bool:
+    module = getattr(part, "__module__", None) or "builtins"
+    return is_users(module) or module.partition(".")[0] in sys.stdlib_module_names
+
+
+def _is_wanted(handler: logging.Handler, logger: logging.Logger) -> bool:
+    collects_in_memory = isinstance(getattr(handler, "stream", None), io.StringIO)
+    if collects_in_memory or isinstance(handler, logging.NullHandler) or handler.__module__.startswith("_pytest"):
+        return False
+    if not _belongs_to_library(logger):
+        return True
+    parts = [handler, handler.formatter, *(one for one in handler.filters if one is not still_lent)]
+    was_added = isinstance(handler, logging.FileHandler) or is_users(handler.__module__)
+    return was_added and all(map(_is_users_or_standard, parts))
+
+
+def _describe(logger: logging.Logger) -> _Logger:
+    where = f"logging.getLogger({logger.name!r})"
+    handlers = [one for one in logger.handlers if _is_wanted(one, logger) and can_carry(one, f"{where}.handlers")]
+    filters = [one for one in logger.filters if _is_users_or_standard(one) and can_carry(one, f"{where}.filters")]
+    # A library that keeps its records to itself has a handler for them, which stays here.
+    propagate = logger.propagate or (bool(logger.handlers) and not handlers and _belongs_to_library(logger))
+    return _Logger(logger.name, logger.level, propagate, logger.disabled, handlers, filters)
+
+
+def _destination(handler: logging.Handler) -> Any:
+    return getattr(handler, "baseFilename", None) or getattr(handler, "stream", None)
+
+
+def _kind(handler: logging.Handler) -> str:
+    return type(handler).__qualname__
+
+
+def _not_made_here(parents: list[logging.Handler], own: list[logging.Handler]) -> list[logging.Handler]:
+    """Pair handlers with those that the script's import has made: by where they write, then by their class."""
+    missing, unpaired = list(parents), list(own)
+    for key in (lambda handler: (_kind(handler), _destination(handler)), _kind):
+        for handler in list(missing):
+            if twin := next((other for other in unpaired if key(other) == key(handler)), None):
+                twin.setLevel(handler.level)
+                missing.remove(handler)
+                unpaired.remove(twin)
+    return missing
+
+
+def _restore_logger(parents: _Logger) -> None:
+    logger = logging.getLogger(parents.name)
+    if parents.level != logger.level and (parents.level or logger is logging.root):
+        logger.setLevel(parents.level)
+    handlers = _not_made_here(parents.handlers, logger.handlers)
+    if handlers or parents.disabled or not parents.propagate:
+        lend(logger, handlers)
+        logger.propagate &= parents.propagate
+        logger.disabled |= parents.disabled
+    logger.filters += parents.filters[len(logger.filters) :]
+
+
+def _restore(parents: _Configuration) -> None:
+    logging.FileHandler._open = _open_log  # type: ignore[method-assign]
+    for level, name in parents.level_names.items():
+        logging.addLevelName(level, name)
+    for logger in parents.loggers:
+        _restore_logger(logger)
+    if parents.disabled_up_to:
+        logging.disable(parents.disabled_up_to)
+    if parents.captures_warnings:
+        logging.captureWarnings(True)
+    if parents.record_factory and logging.getLogRecordFactory() is logging.LogRecord:
+        logging.setLogRecordFactory(parents.record_factory)
+
+
+def _record_factory() -> Any:
+    factory = logging.getLogRecordFactory()
+    return factory if factory is not logging.LogRecord and can_carry(factory, "logging's record factory") else None
+
+
+@process_state
+def capture_configuration() -> Callable[[], object]:
+    loggers = [
+        _describe(logger)
+        for logger in all_loggers()
+        if logger is logging.root
+        or logger.level
+        or logger.filters
+        or logger.disabled
+        or not logger.propagate
+        or list(logger.handlers)
+    ]
+    if handled := [logger.name for logger in loggers if logger.handlers]:
+        repaired("logging", f"the handlers of these loggers were sent along: {', '.join(handled)}")
+    configuration = _Configuration(
+        [one for one in loggers if one != _Logger(one.name, 0, True, False, [], []) or one.name == logging.root.name],
+        dict(logging._levelToName),
+        logging.root.manager.disable,
+        warnings.showwarning.__module__ == logging.__name__,
+        _record_factory(),
+    )
+    return functools.partial(_restore, configuration)
+
+
+def _protect(paths: frozenset[str]) -> None:
+    def open_without_truncating(self: logging.FileHandler) -> Any:
+        if self.baseFilename in paths:
+            self.mode = self.mode.replace("w", "a").replace("x", "a")
+        return _open_log(self)
+
+    logging.FileHandler._open = open_without_truncating  # type: ignore[method-assign]
+
+
+@process_state_at(Stage.BEFORE_SCRIPT)
+def capture_open_logs() -> Callable[[], object] | None:
+    """A top level that opens a log with mode "w" would erase the parent's lines each time that a child imports it."""
+    paths = set()
+    for handler in [handler for logger in all_loggers() for handler in logger.handlers]:
+        if isinstance(handler, logging.FileHandler) and handler.stream:
+            share_file(handler)
+            paths.add(handler.baseFilename)
+    return functools.partial(_protect, frozenset(paths)) if paths else None

@@ -1,0 +1,42 @@
+"""What torch.compile returns travels as the original and its options. The receiver compiles it when it is called."""
+
+import types
+from typing import Any
+
+import torch
+
+from torchferry._errors import repaired
+from torchferry._torch_private import models as private
+from torchferry._transfer.registry import function_rule, rule
+from torchferry._transfer.rules.torch_modules import with_hook_ids
+
+_dynamo = private.dynamo()
+
+
+def _apply(compiler: Any, original: Any) -> Any:
+    return compiler(original)
+
+
+@rule(_dynamo.OptimizeContext)
+def reduce_compiler(compiler: Any) -> Any:
+    """Its own pickling forgets fullgraph and dynamic."""
+    return private.make_compiler, (private.compiler_options(compiler),)
+
+
+@function_rule
+def reduce_compiled_function(function: types.FunctionType) -> Any:
+    if (parts := private.compiled_parts(function)) is None:
+        return NotImplemented
+    repaired("compiled", f"the compiled function {function.__qualname__} is compiled again in the child")
+    return _apply, parts
+
+
+def _set_hooks(wrapper: torch.nn.Module, tables: dict[str, Any]) -> None:
+    vars(wrapper).update(tables)
+
+
+@rule(_dynamo.OptimizedModule)
+def reduce_compiled_module(wrapper: Any) -> Any:
+    """Its own pickling forgets the hooks that were registered on the wrapper."""
+    tables = {name: value for name, value in vars(wrapper).items() if "_hook" in name}
+    return with_hook_ids(_apply, private.compiled_module_parts(wrapper), tables, None, None, _set_hooks)
