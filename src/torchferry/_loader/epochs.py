@@ -1,19 +1,24 @@
-"""One pass over a loader's data, in this process or through its workers, in torch's order."""
+"""One pass over a loader's data through its workers, in torch's order.
+
+Each consumed batch frees one place, and the next indices are drawn then, so samplers see torch's timing.
+"""
 
 import collections
 import itertools
 import pickle
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchferry._loader import explanations, repeats
 from torchferry._loader.devices import Mover, Staged
-from torchferry._loader.fetching import EndOfStream, Fetcher, Recipe
+from torchferry._loader.local import LocalReader
 from torchferry._loader.pool import Job, WorkerPool
-from torchferry._loader.protocol import Begin
+from torchferry._loader.protocol import Begin, Bookmark, FirstBatch, Role
+from torchferry._loader.sharding import Offer, OfferCheck
 from torchferry._loader.stats import Stats
+from torchferry._loader.streams import EMPTY
 from torchferry._loader.transport import Arrival
 from torchferry._process.failures import Failure
 
@@ -21,117 +26,212 @@ from torchferry._process.failures import Failure
 _STAGED_AHEAD = 2
 
 
-class LocalEpoch:
-    def __init__(self, recipe: Recipe, indices: Iterator[Any], mover: Mover | None, stats: Stats) -> None:
-        self._fetcher, self._indices, self._mover, self._stats = Fetcher(recipe), indices, mover, stats
+class Delivery(NamedTuple):
+    """What an epoch works with, whatever its kind."""
 
-    def __next__(self) -> Any:
-        indices, start = next(self._indices), time.perf_counter()
-        try:
-            samples = self._fetcher.fetch(indices)
-        except EndOfStream:
-            raise StopIteration from None
-        fetched = time.perf_counter()
-        batch = self._fetcher.collate(samples, indices)
-        self._stats.fetch_seconds += fetched - start
-        self._stats.collate_seconds += time.perf_counter() - fetched
-        return self._mover.finish(self._mover.stage(batch)) if self._mover else batch
+    readers: WorkerPool | LocalReader
+    indices: Iterator[Any]
+    prefetch: int
+    in_order: bool
+    mover: Mover | None
+    stats: Stats
 
 
-class WorkerEpoch:
-    """Each consumed batch frees one place, and the next indices are drawn then: samplers see torch's timing."""
-
-    def __init__(
-        self, pool: WorkerPool, indices: Iterator[Any], mover: Mover | None, stats: Stats, prefetch: int, in_order: bool
-    ) -> None:
-        self._pool, self._indices, self._mover, self._stats = pool, indices, mover, stats
-        self._recipe, self._prefetch, self._in_order = pool.recipe, prefetch, in_order
+class _Epoch:
+    def __init__(self, delivery: Delivery) -> None:
+        self._readers, self._indices, self._prefetch, self._in_order, self._mover, self._stats = delivery
+        self._recipe = self._readers.recipe
         self._jobs: collections.deque[Job] = collections.deque()
         self._staged: dict[Job, Future[Staged]] = {}
-        self._turns = itertools.cycle(range(len(pool)))
-        compare = self._recipe.is_stream and len(pool) > 1
-        pool.begin_epoch(Begin(compare=compare))
-        self._fill(1 if compare else prefetch)
-        #: Until these have been compared, no worker reads further: it may yet be told that it is alone.
-        self._firsts = list(self._jobs) if compare else []
+
+    @property
+    def is_over(self) -> bool:
+        return not self._jobs
+
+    def _take_job(self) -> Job:
+        if not self._jobs:
+            raise StopIteration
+        job = self._readers.wait([self._jobs[0]] if self._in_order else self._jobs)
+        self._jobs.remove(job)
+        return job
+
+    def _deliver(self, job: Job) -> Any:
+        if self._mover is None:
+            return self._collated(job)
+        future = self._staged.pop(job, None)
+        self._stage_ahead(self._mover)
+        return self._mover.finish(future.result() if future else self._mover.stage(self._collated(job)))
+
+    def open(self, job: Job) -> Any:
+        outcome, job.outcome = job.outcome, None
+        if isinstance(outcome, Failure):
+            samples = explanations.describe_samples(job.indices, self._recipe.is_stream)
+            raise explanations.raised_in_worker(outcome, job.worker_id, samples)
+        start = time.perf_counter()
+        batch = outcome.open()
+        self._stats.transport_seconds += time.perf_counter() - start
+        return batch
+
+    def _collated(self, job: Job) -> Any:
+        batch = self.open(job)
+        if not self._recipe.collates:
+            start = time.perf_counter()
+            batch = self._recipe.collate(batch, pickle.loads(job.indices))
+            self._stats.collate_seconds += time.perf_counter() - start
+        return batch
+
+    def _stage_ahead(self, mover: Mover) -> None:
+        # The user's collate_fn runs in the user's thread, when its batch is asked for.
+        if self._recipe.collates and isinstance(self._readers, WorkerPool):
+            self._readers.exchange(0)
+            for job in itertools.islice(self._jobs, _STAGED_AHEAD):
+                if isinstance(job.outcome, Arrival) and job not in self._staged:
+                    self._staged[job] = mover.stage_ahead(job.outcome.open)
+
+
+class MapEpoch(_Epoch):
+    def __init__(self, delivery: Delivery, begin: Begin) -> None:
+        super().__init__(delivery)
+        workers = len(self._readers)
+        self._readers.begin_epoch([begin] * workers)
+        self._turns = itertools.cycle(range(workers))
+        self._drawn: dict[Job, int] = {}
+        self._count = itertools.count()
+        #: The place, in the order of drawing, of the batch that was last given to the user.
+        self.delivered = -1
+        for _ in range(self._prefetch * workers):
+            self._submit(None)
+
+    def _submit(self, idle_worker: int | None) -> None:
+        try:
+            indices = next(self._indices)
+        except StopIteration:
+            return
+        job = self._readers.submit(next(self._turns) if self._in_order or idle_worker is None else idle_worker, indices)
+        self._jobs.append(job)
+        self._drawn[job] = next(self._count)
+
+    def __next__(self) -> Any:
+        job = self._take_job()
+        self.delivered = self._drawn.pop(job)
+        self._submit(job.worker_id)
+        return self._deliver(job)
+
+
+class Cursor(NamedTuple):
+    """How far one rank has got in a stream."""
+
+    bookmarks: tuple[Bookmark, ...]
+    #: The worker whose batch comes next.
+    turn: int = 0
+    #: None until the first batches have been compared.
+    role: Role | None = None
+
+
+class StreamEpoch(_Epoch):
+    """Until it has a role, no worker reads past its first batch: it may yet be told that it is alone."""
+
+    def __init__(self, delivery: Delivery, begins: Sequence[Begin], cursor: Cursor | None = None) -> None:
+        super().__init__(delivery)
+        workers = len(self._readers)
+        self.cursor = cursor or Cursor((Bookmark(),) * workers)
+        self._offer_check = OfferCheck()
+        #: For a caller that compares them with other ranks'.
+        self.offers: list[Offer] = []
+        self.tallies = [(0, 0, False)] * workers
+        self.request = next(self._indices)
+        role = self.cursor.role
+        marks = self.cursor.bookmarks
+        self._readers.begin_epoch(
+            [begin._replace(resume=mark, role=role) for begin, mark in zip(begins, marks, strict=True)]
+        )
+        self._firsts: list[Job] = []
+        if role is None:
+            self._firsts = [self._submit(worker_id) for worker_id in range(workers)]
+        else:
+            order = [(self.cursor.turn + step) % workers for step in range(workers)]
+            self._jobs.extend(self._readers.submit(w, self.request) for w in self._reading(order) * self._prefetch)
+
+    def _reading(self, worker_ids: Sequence[int]) -> list[int]:
+        return [worker_id for worker_id in worker_ids if not self.cursor.bookmarks[worker_id].ended]
+
+    def _submit(self, worker_id: int) -> Job:
+        self._jobs.append(job := self._readers.submit(worker_id, self.request))
+        return job
+
+    def first_job(self, place: int) -> Job:
+        return self._readers.wait([self._firsts[place]])
+
+    def first_batch(self, place: int) -> FirstBatch | None:
+        notes = self.first_job(place).notes
+        return notes and notes.first
+
+    def assign(self, role: Role, idle: Sequence[int]) -> list[Job]:
+        """Let the workers read on, except the idle ones, whose first jobs are returned."""
+        firsts, self._firsts = self._firsts, []
+        consumed = [job.worker_id for job in firsts if job not in self._jobs]
+        marks = tuple(mark._replace(ended=True) if w in idle else mark for w, mark in enumerate(self.cursor.bookmarks))
+        self.cursor = Cursor(marks, self.cursor.turn, role)
+        self._readers.assign(role)
+        self._jobs = collections.deque(job for job in self._jobs if job.worker_id not in idle)
+        for worker_id in self._reading([job.worker_id for job in firsts] * (self._prefetch - 1) + consumed):
+            self._submit(worker_id)
+        return [job for job in firsts if job.worker_id in idle]
+
+    def settle(self, *, wait: bool = True) -> None:
+        """Compare the workers' first batches, if that is still to do."""
+        workers = len(self._firsts)
+        verdict = repeats.Verdict.FINE if workers == 1 else None
+        firsts: list[FirstBatch | None] = []
+        while verdict is None and workers and (wait or self._firsts[len(firsts)].done):
+            first = self.first_batch(len(firsts))
+            firsts.append(first if first and first.digest != EMPTY else None)
+            verdict = repeats.judge(firsts, workers)
+        if verdict is None:
+            return
+        if repeats.act_on(verdict, self._recipe.dataset, workers, self._recipe.worker_init_fn is not None):
+            self.assign(Role(splits_workers=False), idle=range(1, workers))
+            assert isinstance(self._readers, WorkerPool), "only workers repeat each other"
+            self._readers.keep_one_worker()
+        else:
+            self.assign(Role(), idle=())
+
+    def next_job(self) -> Job:
+        """The next batch, or failure, of any worker."""
+        while True:
+            if self._firsts and self._firsts[0] not in self._jobs:
+                self.settle()
+            if self._firsts:
+                job = self._readers.wait([self._jobs[0]])
+                self._jobs.popleft()
+            else:
+                job = self._take_job()
+            self._note(job)
+            if self._firsts:
+                self.settle(wait=False)
+            elif job.outcome is not None:
+                self._submit(job.worker_id)
+            if job.outcome is not None:
+                return job
+
+    def _note(self, job: Job) -> None:
+        marks = list(self.cursor.bookmarks)
+        marks[job.worker_id] = marks[job.worker_id].after(job.notes, job.outcome is None)
+        self.cursor = Cursor(tuple(marks), (job.worker_id + 1) % len(marks), self.cursor.role)
+        if job.notes:
+            self.tallies[job.worker_id] = job.notes.tally
+            self.offers += job.notes.offers
+            self._offer_check.add(job.notes.offers)
 
     @property
     def is_over(self) -> bool:
         return not self._jobs and not self._firsts
 
-    def _fill(self, rounds: int) -> None:
-        for _ in range(rounds):
-            for worker_id in range(len(self._pool)):
-                self._submit(worker_id)
-
-    def _submit(self, worker_id: int) -> None:
-        try:
-            indices = next(self._indices)
-        except StopIteration:
-            return
-        if self._in_order and not self._recipe.is_stream:
-            worker_id = next(self._turns)
-        self._jobs.append(self._pool.submit(worker_id, indices))
-
-    def settle(self, *, wait: bool = True) -> None:
-        """Compare the workers' first batches, then let them read on."""
-        verdict, firsts = None, []
-        for job in self._firsts:
-            if not (job.done or wait):
-                return
-            firsts.append(self._pool.wait([job]).first)
-            if verdict := repeats.judge(firsts, len(self._firsts)):
-                break
-        if verdict is None:
-            return
-        taken = [job.worker_id for job in self._firsts if job not in self._jobs]
-        self._firsts = []
-        if repeats.act_on(verdict, self._recipe.dataset, len(self._pool), self._recipe.worker_init_fn is not None):
-            self._pool.keep_one_worker()
-            self._jobs.clear()
-        self._fill(self._prefetch - 1)
-        for worker_id in taken:
-            self._submit(worker_id)
-
-    def _next_job(self) -> Job:
-        if self._firsts and self._firsts[0] not in self._jobs:
-            self.settle()
-        if not self._jobs:
-            raise StopIteration
-        job = self._pool.wait([self._jobs[0]] if self._in_order or self._firsts else self._jobs)
-        self._jobs.remove(job)
-        if self._firsts:
-            self.settle(wait=False)
-        elif job.outcome is not None:
-            self._submit(job.worker_id)
-        return job
-
     def __next__(self) -> Any:
-        while (job := self._next_job()).outcome is None:  # That worker's stream has ended.
-            pass
-        outcome, job.outcome = job.outcome, None
-        if isinstance(outcome, Failure):
-            raise explanations.raised_in_worker(outcome, job.worker_id, self._pool.describe(job))
-        if self._mover is None:
-            return self._open(outcome, job)
-        future = self._staged.pop(job, None)
-        self._stage_ahead(self._mover)
-        return self._mover.finish(future.result() if future else self._mover.stage(self._open(outcome, job)))
+        return self._deliver(self.next_job())
 
-    def _open(self, arrival: Arrival, job: Job) -> Any:
-        start = time.perf_counter()
-        batch = arrival.open()
-        opened = time.perf_counter()
-        self._stats.transport_seconds += opened - start
-        if not self._recipe.collates:
-            batch = self._recipe.collate(batch, pickle.loads(job.indices))
-            self._stats.collate_seconds += time.perf_counter() - opened
-        return batch
+    def position(self) -> dict[str, Any]:
+        self.settle()  # Or another run could not know whether the other workers' records are wanted.
+        return {"cursors": [self.cursor]}
 
-    def _stage_ahead(self, mover: Mover) -> None:
-        if not self._recipe.collates:  # The user's collate_fn runs in the user's thread, when its batch is asked for.
-            return
-        self._pool.exchange(0)
-        for job in itertools.islice(self._jobs, _STAGED_AHEAD):
-            if isinstance(job.outcome, Arrival) and job not in self._staged:
-                self._staged[job] = mover.stage_ahead(job.outcome.open)
+    last_position = position

@@ -6,74 +6,118 @@ import time
 from multiprocessing import util
 from typing import Any
 
+import torch
 from torch.utils.data import IterDataPipe, MapDataPipe
 
 from torchferry import _torch_private as private
+from torchferry._loader.course import Course
 from torchferry._loader.devices import Mover, resolve_device
-from torchferry._loader.epochs import LocalEpoch, WorkerEpoch
-from torchferry._loader.fetching import Recipe
-from torchferry._loader.options import Options, options_of
+from torchferry._loader.epochs import Delivery, MapEpoch, StreamEpoch
+from torchferry._loader.fetching import Fetcher
+from torchferry._loader.local import LocalEpoch, LocalReader
+from torchferry._loader.options import HasOptions, options_of
 from torchferry._loader.pool import WorkerPool
+from torchferry._loader.protocol import Begin
+from torchferry._loader.recipe import Recipe
 from torchferry._loader.stats import stats_of
 
 
-def _close(pool: WorkerPool | None, mover: Mover | None) -> None:
+def _close(pool: WorkerPool, mover: Mover | None) -> None:
     if mover:
         mover.close()
-    if pool is not None:
-        pool.close()
+    pool.close()
+
+
+def _recipe(loader: Any) -> Recipe:
+    recipe, options = Recipe.of(loader), options_of(loader)
+    if options.distributed and recipe.is_stream:  # The ranks make the batches, from what the readers give them.
+        return dataclasses.replace(recipe, collates=False, drop_last=False)
+    return dataclasses.replace(recipe, collates=options.collate_in == "worker" or not loader.num_workers)
 
 
 class LoaderIterator(private.BaseIterator):
     def __init__(self, loader: Any) -> None:
-        super().__init__(loader)
-        options, self._stats = options_of(loader), stats_of(loader)
-        device = None if options.device is None else resolve_device(options.device)
-        self._mover = Mover(device, self.pins_memory) if device or self.pins_memory else None
+        self._stats = stats_of(loader)
         self._pool: WorkerPool | None = None
-        self._epoch: LocalEpoch | WorkerEpoch | None = None
+        self._epoch: Any = None
         self._persistent = loader.persistent_workers
-        if loader.num_workers == 0:
-            self._epoch = LocalEpoch(Recipe.of(loader), self.indices, self._mover, self._stats)
-            return
-        self._pool = self._start_workers(loader, options)
-        # Runs when the iterator is dropped, and at exit before multiprocessing ends its daemons.
-        self._close = util.Finalize(self, _close, (self._pool, self._mover), exitpriority=10)
         self.start_epoch(loader)
 
-    def _start_workers(self, loader: Any, options: Options) -> WorkerPool:
+    def start_epoch(self, loader: Any) -> None:
+        if isinstance(self._epoch, StreamEpoch) and self._pool is not None and not self._pool.closed:
+            self._epoch.settle()
+        self._epoch = None
+        course = self._course = Course(loader, loader._progress) if isinstance(loader, HasOptions) else None
+        sampler = course.sampler if course else private.index_sampler(loader)
+        if self._pool is None or self._pool.closed:  # Persistent workers may have ended in an error.
+            self._set_up(loader, sampler)
+        if self._pool is not None:
+            self.restart_sampler(loader, sampler)
+        begin = course.begin(self._seed) if course else Begin(self._seed)
+        if self._pool is not None:
+            # A checkpoint of a shared epoch counts the samples up to a point, so they must come in order.
+            in_order = getattr(loader, "in_order", True) or begin.distributed
+            delivery = Delivery(self._pool, self.indices, loader.prefetch_factor, in_order, self._mover, self._stats)
+        elif course and private.is_stream(loader):
+            delivery = Delivery(
+                LocalReader(_recipe(loader), self._stats), self.indices, 1, True, self._mover, self._stats
+            )
+        else:
+            self._epoch = LocalEpoch(Fetcher(_recipe(loader), course and begin), self.indices, self._mover, self._stats)
+            return
+        if not private.is_stream(loader):
+            self._epoch = MapEpoch(delivery, begin)
+        elif course:
+            self._epoch = course.stream_epoch(delivery, begin)
+        else:
+            self._epoch = StreamEpoch(delivery, [begin] * len(delivery.readers))
+
+    def _set_up(self, loader: Any, sampler: Any) -> None:
+        course = self._course
+        spare = torch.Generator(torch.empty(()).device) if course and not course.draws_seed else None
+        if spare is not None:
+            spare.seed()
+        self.draw_start(loader, sampler, spare or loader.generator)
+        self._seed = course.base_seed(self.base_seed) if course else self.base_seed
+        device = options_of(loader).device
+        device = None if device is None else resolve_device(device)
+        self._mover = Mover(device, self.pins_memory) if device or self.pins_memory else None
+        if loader.num_workers == 0:
+            return
         if loader.prefetch_factor <= 0:
             raise AssertionError("prefetch_factor must be greater than 0 when there are workers")
         loader.check_worker_number_rationality()
-        recipe = dataclasses.replace(Recipe.of(loader), collates=options.collate_in == "worker")
-        start_method = (loader.multiprocessing_context or multiprocessing).get_start_method()
-        return WorkerPool(recipe, loader.num_workers, self.base_seed, start_method, loader.timeout, self._stats)
-
-    def start_epoch(self, loader: Any) -> None:
-        assert self._pool is not None, "only persistent workers are reset"
-        if self._pool.closed:  # They ended in an error, and the user goes on.
-            self._pool = self._start_workers(loader, options_of(loader))
-            self._close = util.Finalize(self, _close, (self._pool, self._mover), exitpriority=10)
-        elif isinstance(self._epoch, WorkerEpoch):
-            self._epoch.settle()
-        self.restart_sampler(loader)
-        in_order = getattr(loader, "in_order", True)
-        self._epoch = WorkerEpoch(self._pool, self.indices, self._mover, self._stats, loader.prefetch_factor, in_order)
+        method = (loader.multiprocessing_context or multiprocessing).get_start_method()
+        self._pool = WorkerPool(_recipe(loader), loader.num_workers, self._seed, method, loader.timeout, self._stats)
+        # Runs when the iterator is dropped, and at exit before multiprocessing ends its daemons.
+        self._close = util.Finalize(self, _close, (self._pool, self._mover), exitpriority=10)
 
     def next_batch(self) -> Any:
-        if self._epoch is None:
+        epoch, course = self._epoch, self._course
+        if epoch is None:
             raise StopIteration
         start = time.perf_counter()
         try:
-            batch = next(self._epoch)
-        except StopIteration:
-            if isinstance(self._epoch, WorkerEpoch) and self._epoch.is_over and not self._persistent:
-                self._shutdown_workers()
+            batch = next(epoch)
+        except Exception as error:
+            if isinstance(error, StopIteration) and epoch.is_over:
+                self._end_epoch()
+            elif course:
+                course.advance(epoch)
             raise
         finally:
             self._stats.wait_seconds += time.perf_counter() - start
+        if course:
+            course.advance(epoch)
         self._stats.batches += 1
         return batch
+
+    def _end_epoch(self) -> None:
+        if self._course:
+            self._course.finish(self._epoch)
+        self._epoch = None
+        if not self._persistent:
+            self._shutdown_workers()
 
     # Programs use these two of torch's private names to end workers early.
 
@@ -90,5 +134,7 @@ class LoaderIterator(private.BaseIterator):
 def make_iterator(loader: Any) -> Any:
     if isinstance(loader.dataset, IterDataPipe | MapDataPipe) or not private.loader_is_supported():
         options_of(loader).refuse_unless_default("torch's own iterator, which runs DataPipes,")
+        if isinstance(loader, HasOptions):
+            loader._progress.is_tracked = False
         return private.torch_iterator(loader)
     return LoaderIterator(loader)

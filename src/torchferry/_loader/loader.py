@@ -1,14 +1,20 @@
 """`torchferry.DataLoader`."""
 
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any, Literal, TypeVar
 
 import torch
 import torch.utils.data
 
+from torchferry import _torch_private as private
 from torchferry._collate.batching import collate
+from torchferry._loader import progress
+from torchferry._loader.course import stream_deal
 from torchferry._loader.iterator import make_iterator
 from torchferry._loader.options import HasOptions, options_of
+from torchferry._loader.peers import rank_and_size
+from torchferry._loader.shared_order import Source
 from torchferry._loader.stats import stats_of
 
 T_co = TypeVar("T_co", covariant=True)
@@ -54,6 +60,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co], HasOptions):
         self.distributed, self.uneven, self.reseed = distributed, uneven, reseed
         self.device, self.collate_in = device, collate_in
         options_of(self)
+        self._progress = progress.Progress()
         if collate_fn is None and (batch_size is not None or batch_sampler is not None):
             collate_fn = collate
         super().__init__(
@@ -78,6 +85,35 @@ class DataLoader(torch.utils.data.DataLoader[T_co], HasOptions):
 
     def _get_iterator(self) -> Any:
         return make_iterator(self)
+
+    def __len__(self) -> int:
+        if not self.distributed:
+            return super().__len__()
+        rank, ranks = rank_and_size()
+        if private.is_stream(self):
+            return stream_deal(self, ranks).steps(len(self.dataset), rank)  # type: ignore[arg-type]
+        return Source(self, ranks).steps(rank)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the batches consumed so far. With `distributed=True` it covers all ranks."""
+        mark = self._progress.mark
+        if sys._getframe(1).f_globals.get("__name__", "").startswith(("lightning.", "pytorch_lightning.")):
+            mark = self._as_lightning_counts(mark)
+        return progress.save(self, self._progress, mark)
+
+    def _as_lightning_counts(self, mark: progress.Mark) -> progress.Mark:
+        """Lightning holds one batch back from a loader with no length, and never exhausts a loader that has one."""
+        if mark.position is None or self._progress.is_loaded:
+            return mark
+        if not isinstance(self.dataset if private.is_stream(self) else private.index_sampler(self), Sized):
+            earlier: progress.Mark = self._progress.earlier
+            return earlier
+        return mark.next_epoch(self.distributed) if mark.batches >= len(self) else mark
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Have the next iteration go on from a position that `state_dict` gave."""
+        progress.load(self, self._progress, state_dict)
+        private.drop_persistent_iterator(self)
 
     def stats(self) -> dict[str, int | float]:
         """Totals over this loader's epochs, and the shared memory that its workers hold now."""

@@ -29,6 +29,8 @@ class Options:
 class HasOptions:
     """Marks a loader whose attributes of these names are ours. Other subclasses of torch's have a `device` too."""
 
+    _progress: Any
+
 
 def options_of(loader: Any) -> Options:
     if not isinstance(loader, HasOptions):

@@ -16,14 +16,14 @@ import os
 import re
 import selectors
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from torchferry._errors import repaired, warn, warn_once
 from torchferry._loader import explanations
-from torchferry._loader.fetching import Recipe
 from torchferry._loader.logbook import STARTING, Logbook
-from torchferry._loader.protocol import Alone, Begin, FirstBatch, NewSlab, Packed, Reply, Task
+from torchferry._loader.protocol import Begin, Bookmark, NewSlab, Notes, Packed, Reply, Role, Task
+from torchferry._loader.recipe import Recipe
 from torchferry._loader.slabs import SlabWindow
 from torchferry._loader.stats import Stats
 from torchferry._loader.transport import Arrival
@@ -53,7 +53,7 @@ class Job:
     done: bool = False
     #: An Arrival, a Failure, or None at the end of a stream.
     outcome: Any = None
-    first: FirstBatch | None = None
+    notes: Notes | None = None
     #: How often a worker has died in the middle of it.
     deaths: int = 0
 
@@ -64,8 +64,9 @@ class _Seat:
     def __init__(self, launcher: Launcher, process: WorkerProcess) -> None:
         self.process, self.window = process, SlabWindow()
         self.jobs: collections.deque[Job] = collections.deque()
-        #: Replies in this epoch, and ever.
-        self.answered = self.answered_ever = 0
+        self.answered = 0
+        #: What takes another worker to where this one is in its epoch.
+        self.begin: Begin | None = None
         self.failed_starts = 0
         ours, theirs = channel.private_pair()
         self.channel = channel.Channel(ours)
@@ -76,6 +77,10 @@ class _Seat:
             launcher.start(process, [theirs.fileno(), self.logbook.fd])
             on_error.pop_all()
         ours.setblocking(False)
+
+    def start_epoch(self, begin: Begin) -> None:
+        self.begin = begin
+        self.channel.post(begin)
 
     def post(self, job: Job) -> None:
         self.jobs.append(job)
@@ -99,7 +104,6 @@ class WorkerPool:
         self._stats = stats
         self._pid = os.getpid()
         self._numbers = itertools.count()
-        self._begin = Begin()
         self._selector = _Selector()
         self._seats: list[_Seat] = []
         self.processes: list[WorkerProcess] = []
@@ -131,21 +135,22 @@ class WorkerPool:
         self._selector.unregister(seat.channel.socket)
         seat.end(deadline)
 
-    def begin_epoch(self, begin: Begin) -> None:
+    def begin_epoch(self, begins: Sequence[Begin]) -> None:
         """Tasks of an epoch that was broken off are still done first, as in torch, so the random draws agree."""
         for seat in list(self._seats):
             if seat.jobs:
                 self.wait([seat.jobs[-1]])
-        self._begin = begin
+        for seat, begin in zip(self._seats, begins, strict=True):
+            seat.start_epoch(begin)
+
+    def assign(self, role: Role) -> None:
         for seat in self._seats:
-            seat.answered = 0
-            seat.channel.post(begin)
+            seat.begin = seat.begin and seat.begin._replace(role=role)
+            seat.channel.post(role)
 
     def keep_one_worker(self) -> None:
         while len(self._seats) > 1:
             self._stop(self._seats.pop(), time.monotonic() + _CLOSE_SECONDS)
-        self._workers = 1
-        self._seats[0].channel.post(Alone())
 
     def submit(self, worker_id: int, indices: Any) -> Job:
         job = Job(next(self._numbers), worker_id, dump_copy(indices, "indices"))
@@ -212,9 +217,12 @@ class WorkerPool:
         seat.window.drop(message.dropped_slabs)
         job = seat.jobs.popleft()
         job.outcome = Arrival(outcome, seat.window) if isinstance(outcome, Packed) else outcome
-        job.done, job.first = True, message.first
+        job.done, job.notes = True, message.notes
         seat.answered += 1
-        seat.answered_ever += 1
+        if message.notes and seat.begin:
+            seat.begin = seat.begin._replace(
+                resume=(seat.begin.resume or Bookmark()).after(message.notes, outcome is None)
+            )
         self._stats.fetch_seconds += message.seconds[0]
         self._stats.collate_seconds += message.seconds[1]
         self._stats.transport_seconds += message.seconds[2]
@@ -249,8 +257,8 @@ class WorkerPool:
 
     def _restart(self, old: _Seat) -> _Seat:
         worker_id, base_seed = old.process.worker_id, old.process.base_seed
-        if old.answered_ever and not self.recipe.is_stream:  # The same seed would repeat the draws already delivered.
-            base_seed = (base_seed * 6364136223846793005 + old.answered_ever) % 2**63
+        if old.answered and not self.recipe.is_stream:  # The same seed would repeat the draws already delivered.
+            base_seed = (base_seed * 6364136223846793005 + old.answered) % 2**63
         try:
             self._seats.remove(old)
             self._stop(old)
@@ -258,7 +266,8 @@ class WorkerPool:
         except BaseException:
             self.close(patience=0)
             raise
-        seat.channel.post(self._begin)
+        if old.begin:
+            seat.start_epoch(old.begin)
         for job in old.jobs:
             seat.post(job)
         self._stats.restarts += 1

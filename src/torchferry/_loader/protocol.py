@@ -5,17 +5,66 @@ from typing import Any, NamedTuple
 from torchferry._transfer.cargo import Layout
 
 
+class Role(NamedTuple):
+    """What a stream's readers are told once their first batches have been compared."""
+
+    #: A reader that is not split from the other workers, or the other ranks, takes itself for the only one.
+    splits_workers: bool = True
+    splits_ranks: bool = True
+    #: How many records to keep a tally of, to be compared at the end.
+    tally: float = 0
+
+
+class FirstBatch(NamedTuple):
+    """What a stream did to make its first batch."""
+
+    #: It called get_worker_info(), or `shard`.
+    looked: bool
+    sharded: bool
+    #: Of the samples. None if they cannot be compared.
+    digest: bytes | None
+    #: Of the global generators that it drew from, afterwards.
+    draws: bytes | None
+    #: Of its plain attributes, after worker_init_fn.
+    settings: bytes | None
+    #: The states, beforehand, of the generators that it drew from and that a seed does not give.
+    generators: dict[str, Any]
+
+
+class Bookmark(NamedTuple):
+    """How far one reader has got in a stream, and all that is needed to take another reader there."""
+
+    batches: int = 0
+    ended: bool = False
+    #: The pickled state of a stream that has `state_dict`.
+    snapshot: bytes | None = None
+    digest: bytes | None = None
+    generators: dict[str, Any] | None = None
+
+    def after(self, notes: "Notes | None", ended: bool) -> "Bookmark":
+        if ended or notes is None:  # No notes come from a reader that could not begin.
+            return self._replace(ended=ended)
+        start = notes.first or self
+        return Bookmark(self.batches + 1, False, notes.snapshot, start.digest, start.generators)
+
+
 class Begin(NamedTuple):
     """An epoch starts."""
 
-    #: Batches of the stream that an earlier worker in this place has already delivered.
-    skip: int = 0
-    #: Send a digest of the first batch, so that the workers' streams can be compared.
-    compare: bool = False
-
-
-class Alone(NamedTuple):
-    """From here on this is worker 0 of 1."""
+    #: The same on all ranks under `distributed=True`.
+    seed: int
+    epoch: int = 0
+    rank: int = 0
+    ranks: int = 1
+    distributed: bool = False
+    reseed: bool = False
+    #: Take the notes that bookmarks need.
+    bookmarks: bool = False
+    #: Go on from here, in this role.
+    resume: Bookmark | None = None
+    role: Role | None = None
+    #: The snapshot at the last batch of the epoch before, which this reader did not read itself.
+    previous: bytes | None = None
 
 
 class Task(NamedTuple):
@@ -48,10 +97,14 @@ class Packed(NamedTuple):
     lent: list[int]
 
 
-class FirstBatch(NamedTuple):
-    #: The stream has called get_worker_info().
-    looked: bool
-    digest: bytes | None
+class Notes(NamedTuple):
+    """Comes with each batch of a stream, and with its end."""
+
+    first: FirstBatch | None
+    snapshot: bytes | None
+    offers: list[tuple[int, int, int]]
+    #: The count and the summed digests of the records so far, and whether any two differed.
+    tally: tuple[int, int, bool]
 
 
 class Reply(NamedTuple):
@@ -60,4 +113,4 @@ class Reply(NamedTuple):
     #: Seconds in fetch, collate and transport.
     seconds: tuple[float, float, float]
     dropped_slabs: list[int]
-    first: FirstBatch | None
+    notes: Notes | None

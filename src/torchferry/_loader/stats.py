@@ -17,6 +17,8 @@ class Stats:
     restarts: int = 0
     #: Its workers use CUDA, which a fork cannot.
     cannot_fork: bool = False
+    #: Ways to read its stream that a whole epoch's tally has shown to be right.
+    proven_roles: set[Any] = dataclasses.field(default_factory=set)
     pools: weakref.WeakSet[Any] = dataclasses.field(default_factory=weakref.WeakSet)
 
     def as_dict(self) -> dict[str, int | float]:

@@ -11,11 +11,13 @@ import numpy as np
 import torch
 
 from torchferry import _torch_private as private
-from torchferry._loader.fetching import EndOfStream, Fetcher, Recipe
+from torchferry._loader import sharding
+from torchferry._loader.fetching import Fetcher
 from torchferry._loader.logbook import IDLE, Logbook
-from torchferry._loader.protocol import Alone, Begin, FirstBatch, Reply, Task
-from torchferry._loader.repeats import Observer
+from torchferry._loader.protocol import Begin, Reply, Role, Task
+from torchferry._loader.recipe import Recipe
 from torchferry._loader.slabs import SlabSupply
+from torchferry._loader.streams import EndOfStream, Place
 from torchferry._loader.transport import Packer
 from torchferry._process import channel
 from torchferry._process.children import Child
@@ -49,19 +51,21 @@ class WorkerProcess(Child):
 
 class _Worker:
     _recipe: Recipe
-    _fetcher: Fetcher
+    _place: Place
 
     def __init__(self, link: channel.Channel, logbook: Logbook) -> None:
         self._channel, self._logbook = link, logbook
         self._supply = SlabSupply(link)
         self._packer = Packer(self._supply)
-        self._observer: Observer | None = None
-        self._describe_next = False
+        self._fetcher: Fetcher | None = None
         #: Why no batch can be made: ever, and in this epoch.
         self._setup_failure: Failure | None = None
         self._epoch_failure: Failure | None = None
 
     def set_up(self, process: WorkerProcess) -> None:
+        self._place = Place(process.worker_id, process.workers, freshly_seeded=True)
+        sharding.reading_share.set(None)
+        sharding.worker_share = None
         self._logbook.catch_crashes()
         self._packer.serve_allocations()
         torch.set_num_threads(1)
@@ -94,40 +98,36 @@ class _Worker:
             elif isinstance(message, Begin):
                 self._begin(message)
                 self._logbook.note(IDLE)
-            elif isinstance(message, Alone):
-                private.change_worker_info(num_workers=1)
+            elif isinstance(message, Role) and self._fetcher:
+                self._fetcher.assume(message)
 
     def _begin(self, begin: Begin) -> None:
-        self._epoch_failure = self._setup_failure
-        if self._setup_failure:
-            return
-        self._describe_next = begin.compare
-        if begin.compare:
-            self._observer = self._observer or Observer()
-            self._observer.start()
+        self._fetcher, self._epoch_failure = None, self._setup_failure
         try:
-            self._fetcher = Fetcher(self._recipe)
+            if not self._setup_failure:
+                self._fetcher = Fetcher(self._recipe, begin, self._place)
         except Exception as error:
             self._epoch_failure = Failure.capture(error)
+        self._place = self._place._replace(freshly_seeded=False)
 
     def _answer(self, task: Task) -> Reply:
         outcome: Any = self._epoch_failure
-        first: FirstBatch | None = None
-        describe, self._describe_next = self._describe_next, False
+        notes = None
         times = [time.perf_counter()]
-        try:
-            if outcome is None:
+        if fetcher := self._fetcher:
+            try:
                 indices = pickle.loads(task.indices)
-                batch = self._fetcher.fetch(indices)
-                if describe and self._observer:
-                    first = self._observer.describe(batch)
+                try:
+                    batch = fetcher.fetch(indices)
+                finally:
+                    notes = fetcher.notes()
                 times.append(time.perf_counter())
-                batch = self._fetcher.collate(batch, indices)
+                batch = fetcher.collate(batch, indices)
                 times.append(time.perf_counter())
                 outcome = self._packer.pack(batch)
-        except EndOfStream:
-            pass
-        except Exception as error:
-            outcome = Failure.capture(error)
+            except EndOfStream:
+                pass
+            except Exception as error:
+                outcome = Failure.capture(error)
         start, fetched, collated, packed = (times + [time.perf_counter()] * 3)[:4]
-        return Reply(outcome, (fetched - start, collated - fetched, packed - collated), self._supply.end_batch(), first)
+        return Reply(outcome, (fetched - start, collated - fetched, packed - collated), self._supply.end_batch(), notes)

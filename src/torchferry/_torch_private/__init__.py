@@ -68,12 +68,44 @@ def is_wrapper_subclass(cls: type[torch.Tensor]) -> bool:
     return cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in torch.utils._pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def is_compiling() -> bool:
+    return bool(torch.compiler.is_compiling() if hasattr(torch.compiler, "is_compiling") else torch._utils.is_compiling())
+
+
+def remove_forward_hook(module: torch.nn.Module, hook: Callable[..., None]) -> None:
+    for key in [key for key, registered in module._forward_hooks.items() if registered is hook]:
+        del module._forward_hooks[key]
+
+
 def cuda_is_unsafe_to_fork() -> bool:
     """Whether CUDA was started here or, in a forked child, before the fork."""
     return bool(torch.cuda.is_initialized() or torch.cuda._is_in_bad_fork())
 
 
+# Process groups
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
 # Loaders
+
+
+class _LoaderView:
+    def __init__(self, loader: Any, sampler: Any, generator: torch.Generator | None) -> None:
+        self._loader, self._index_sampler, self.generator = loader, sampler, generator
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
 
 
 class BaseIterator(_dataloader._BaseDataLoaderIter):
@@ -91,7 +123,12 @@ class BaseIterator(_dataloader._BaseDataLoaderIter):
     def pins_memory(self) -> bool:
         return bool(self._pin_memory)
 
-    def restart_sampler(self, loader: Any) -> None:
+    def draw_start(self, loader: Any, sampler: Any, generator: torch.Generator | None) -> None:
+        """Start the sampler and draw the base seed."""
+        super().__init__(_LoaderView(loader, sampler, generator))  # type: ignore[arg-type]
+
+    def restart_sampler(self, loader: Any, sampler: Any) -> None:
+        self._index_sampler = sampler
         super()._reset(loader)
 
     def start_epoch(self, loader: Any) -> None:
@@ -137,6 +174,14 @@ def loader_is_supported() -> bool:
     return not missing
 
 
+def index_sampler(loader: Any) -> Any:
+    return loader._index_sampler
+
+
+def drop_persistent_iterator(loader: Any) -> None:
+    loader._iterator = None
+
+
 def is_batched(loader: Any) -> bool:
     return bool(loader._auto_collation)
 
@@ -164,7 +209,8 @@ def clear_worker_info() -> None:
 def change_worker_info(**changes: Any) -> None:
     info = _worker._worker_info
     names = [field.name for field in dataclasses.fields(info)] if dataclasses.is_dataclass(info) else vars(info)
-    set_worker_info(**{name: getattr(info, name) for name in names if not name.startswith("_")} | changes)
+    if any(getattr(info, name) != value for name, value in changes.items()):
+        set_worker_info(**{name: getattr(info, name) for name in names if not name.startswith("_")} | changes)
 
 
 def watch_worker_info(on_call: Callable[[FrameType], None]) -> None:

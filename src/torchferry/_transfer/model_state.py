@@ -22,6 +22,7 @@ from torchferry import _platform
 from torchferry import _torch_private as private
 from torchferry._errors import warn_once
 from torchferry._transfer import cargo, sharing
+from torchferry._transfer.ddp_lifetime import keep_wrappers_alive
 
 #: A ledger entry: 0, or one more than the rank that has written the storage back.
 _ENTRY = struct.Struct("q")
@@ -168,6 +169,8 @@ def watch_process_groups() -> None:
         made_own = _make_own()
         result = original(*args, **kwargs)
         _rank = dist.get_rank()
+        if made_own:
+            keep_wrappers_alive()
         if made_own and _rank == 0 and dist.get_world_size() > 1:
             warn_once(
                 "each rank got its own copy of the CPU parameters, buffers and optimizer state that it was passed. "

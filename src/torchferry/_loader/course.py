@@ -1,0 +1,144 @@
+"""What torchferry.DataLoader adds to one epoch: where it starts, what the ranks agree on, and moving its mark."""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from torchferry import _torch_private as private
+from torchferry._loader import generators
+from torchferry._loader.dealing import Deal
+from torchferry._loader.digests import differ_wholly
+from torchferry._loader.epochs import Cursor, Delivery, StreamEpoch
+from torchferry._loader.orders import SamplerOrder
+from torchferry._loader.peers import Peers, rank_and_size
+from torchferry._loader.progress import Mark, Progress
+from torchferry._loader.protocol import Begin
+from torchferry._loader.shared_order import SharedOrder
+from torchferry._loader.shared_stream import SharedStreamEpoch
+
+
+def stream_deal(loader: Any, ranks: int) -> Deal:
+    return Deal(ranks, loader.batch_size or 1, loader.drop_last, loader.uneven)
+
+
+def _agree(loader: Any, progress: Progress, mark: Mark, peers: Peers) -> Mark:
+    """Take rank 0's mark, and make sure that the ranks have one dataset."""
+    seed = (
+        int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=loader.generator))
+        if mark.seed is None
+        else mark.seed
+    )
+    mark = dataclasses.replace(mark, seed=seed)
+    settings = {"batch_size": loader.batch_size, "drop_last": loader.drop_last, "uneven": loader.uneven}
+    if private.is_stream(loader):
+        settings["num_workers"] = loader.num_workers
+    mine = (None if peers.rank else mark, progress.is_loaded, progress.identity(loader), settings)
+    marks, loaded, identities, all_settings = zip(*peers.gather("the start of an epoch", mine), strict=True)
+    if any(other != all_settings[0] for other in all_settings):
+        raise ValueError(f"distributed=True needs the same loader on every rank, and they have {list(all_settings)}")
+    first = identities[0]
+    if any(other["length"] != first["length"] or differ_wholly(other["marks"], first["marks"]) for other in identities):
+        raise ValueError(
+            f"the ranks have different datasets (lengths {[other['length'] for other in identities]}), so the data is "
+            "already split by rank, or each rank built it at random. distributed=True needs all of it, in one order, "
+            "on every rank: seed it alike, or leave distributed out."
+        )
+    if any(loaded) and not loaded[0]:
+        raise ValueError("load_state_dict was called on some ranks but not on rank 0. Load the state on every rank.")
+    agreed: Mark = marks[0]
+    if agreed.position and (saved := len(agreed.position.get("cursors", ()))) not in (0, peers.size):
+        raise ValueError(
+            f"this state was saved in mid-epoch with ranks={saved}, and a stream cannot go on with {peers.size}"
+        )
+    progress.is_loaded = loaded[0]
+    return agreed
+
+
+class Course:
+    def __init__(self, loader: Any, progress: Progress) -> None:
+        self._progress, self._distributed = progress, loader.distributed
+        self._rank, self._ranks = rank_and_size()
+        self._reseed, self._is_stream = loader.reseed, private.is_stream(loader)
+        self._keeps_stream = loader.persistent_workers or not loader.num_workers
+        progress.identity(loader)
+        mark = progress.start(loader.distributed)
+        self._iterator = progress.iterators
+        self.sampler = private.index_sampler(loader)
+        if loader.distributed:
+            self._peers, self._deal = Peers(), stream_deal(loader, self._ranks)
+            mark = progress.mark = _agree(loader, progress, mark, self._peers)
+            if not self._is_stream:
+                seed = generators.derive_seed(mark.seed or 0, mark.epoch)
+                self.sampler = SharedOrder(loader, self._peers, seed, mark.position)
+        elif not self._is_stream:
+            self.sampler = SamplerOrder(loader, mark.position, same_rank=mark.rank == self._rank)
+        self._is_loaded, self._mark, self._consumed = progress.is_loaded, mark, -1
+        #: The run that was saved drew no base seed at this point, so drawing one would put the generators out of step.
+        self.draws_seed = not (
+            loader.distributed or mark.position or (self._is_loaded and mark.epoch and loader.persistent_workers)
+        )
+
+    def base_seed(self, drawn: int) -> int:
+        """The seed for this epoch's new workers."""
+        mark = self._mark
+        if self._distributed:
+            return generators.derive_seed(mark.seed or 0, mark.epoch, self._rank, mark.batches) >> 1
+        if mark.position is None or mark.seed is None:
+            return drawn
+        # A stream is read again from its start, with the draws that it had. Other samples must not get those again.
+        return mark.seed if self._is_stream else generators.derive_seed(mark.seed, mark.batches) >> 1
+
+    def begin(self, base_seed: int) -> Begin:
+        if not self._distributed:
+            self._mark = dataclasses.replace(self._mark, seed=base_seed)
+        seed = self._mark.seed or 0
+        if self._distributed and not self._is_stream:
+            seed = self.base_seed(base_seed)
+        return Begin(seed, self._mark.epoch, self._rank, self._ranks, self._distributed, self._reseed, bookmarks=True)
+
+    def stream_epoch(self, delivery: Delivery, begin: Begin) -> StreamEpoch | SharedStreamEpoch:
+        workers, mark = len(delivery.readers), self._mark
+        begins = [begin] * workers
+        place = self._rank if self._distributed else 0
+        previous = mark.previous if self._is_loaded and self._keeps_stream else None
+        if (
+            previous
+            and len(previous) == (self._ranks if self._distributed else 1)
+            and len(previous[place].bookmarks) == workers
+        ):
+            begins = [begin._replace(previous=bookmark.snapshot) for bookmark in previous[place].bookmarks]
+        if self._distributed:
+            return SharedStreamEpoch(delivery, begins, self._deal, self._peers, mark.position or None)
+        return StreamEpoch(delivery, begins, mark.position and _fitted(mark.position["cursors"][0], workers))
+
+    def advance(self, epoch: Any) -> None:
+        """The user was given a batch, or the error in its place."""
+        if self._is_stream:
+            position = epoch.position()
+        elif epoch.delivered != self._consumed:
+            self._consumed = epoch.delivered
+            self.sampler.consume(epoch.delivered)
+            position = self.sampler.position()
+        else:
+            return
+        if position:
+            self._move(Mark(self._mark.epoch, self._mark.seed, position, None, self._mark.batches + 1, self._rank))
+
+    def finish(self, epoch: Any) -> None:
+        last = epoch.last_position() if self._is_stream else self._mark.position
+        self._move(dataclasses.replace(self._mark, position=last).next_epoch(self._distributed))
+        self._iterator = -1
+
+    def _move(self, mark: Mark) -> None:
+        self._mark = mark
+        if self._iterator == self._progress.iterators:
+            self._progress.move(mark)
+
+
+def _fitted(cursor: Cursor, workers: int) -> Cursor:
+    """A stream that one worker reads alone can go on with any number of workers."""
+    if len(cursor.bookmarks) == workers:
+        return cursor
+    idle = cursor.bookmarks[0]._replace(ended=True, snapshot=None)
+    return Cursor((cursor.bookmarks[0], *[idle] * (workers - 1)), 0, cursor.role)

@@ -1,0 +1,49 @@
+"""The arithmetic of giving every rank the same number of steps, none empty and none above the batch size."""
+
+import dataclasses
+
+from torchferry._errors import warn_once
+
+
+@dataclasses.dataclass(frozen=True)
+class Deal:
+    ranks: int
+    batch_size: int
+    drop_last: bool
+    uneven: str
+
+    @property
+    def horizon(self) -> int:
+        """With this many samples left, or any more, a step is full."""
+        return self.ranks * (self.batch_size + 1)
+
+    def step_size(self, left: int) -> int:
+        """How many of the samples that are left the next step takes over all ranks. 0 ends the epoch."""
+        full = self.ranks * self.batch_size
+        if left < full and (self.drop_last or (left < self.ranks and self.uneven == "drop")):
+            return 0
+        if full < left < full + self.ranks and self.batch_size > 1 and not self.drop_last:
+            return left - self.ranks  # Leaves one for each rank in the last step.
+        return min(left, full)
+
+    def shares(self, size: int) -> list[int]:
+        return [len(range(rank, size, self.ranks)) for rank in range(self.ranks)]
+
+    def steps(self, samples: int, rank: int) -> int:
+        full = self.ranks * self.batch_size
+        steps = max(samples // full - 1, 0)
+        left = samples - steps * full
+        while size := self.step_size(left):
+            steps += rank < size or self.uneven == "pad"
+            left -= size
+        return steps
+
+    def report_remainder(self, left: int, unit: str = "sample") -> None:
+        """Say what becomes of the last few, which are fewer than the ranks."""
+        if self.drop_last or self.uneven == "allow" or not 0 < left < self.ranks:
+            return
+        done = f"{self.ranks - left} padded with a repeated {unit}" if self.uneven == "pad" else "it is dropped"
+        warn_once(
+            f"the last step of the epoch has {left} {unit}(s) for {self.ranks} ranks, so {done}, to keep the ranks in "
+            'step. For each sample exactly once, use a batch_size of 2 or more, or uneven="allow".'
+        )

@@ -1,0 +1,145 @@
+"""The order of a map-style epoch, and a position in it that another run can go on from without reading a sample."""
+
+import copy
+import itertools
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import RandomSampler
+
+from torchferry import _torch_private as private
+from torchferry._loader import generators
+from torchferry._loader.streams import is_stateful
+
+
+def samplers_of(loader: Any) -> list[Any]:
+    """The sampler that gives the loader its indices, then those that it wraps."""
+    chain = [private.index_sampler(loader)]
+    while len(chain) < 8:
+        inner = next(
+            (s for name in ("batch_sampler", "sampler") if (s := getattr(chain[-1], name, None)) is not None), None
+        )
+        if inner is None:
+            break
+        chain.append(inner)
+    return chain
+
+
+def sampler_generators(loader: Any) -> dict[str, Any]:
+    holders = {"generator": loader.generator, "sampler": private.index_sampler(loader)}
+    return dict(generators.find_generators(holders, "", skip=[loader.dataset]))
+
+
+def _checksum(indices: Any, previous: int) -> int:
+    values = indices if isinstance(indices, list) else [indices]
+    return zlib.crc32(repr(values).encode(), previous) if values and type(values[0]) in (int, str) else previous
+
+
+class SamplerOrder:
+    """Draws from the loader's own sampler exactly as torch does, and notes what those draws depend on."""
+
+    def __init__(self, loader: Any, position: dict[str, Any] | None, same_rank: bool) -> None:
+        self._samplers = samplers_of(loader)
+        self._owned = sampler_generators(loader)
+        self._generators = generators.GLOBAL | self._owned
+        self._resume, self._same_rank = position, same_rank
+        self._start: dict[str, Any] = position["start"] if position else {}
+        #: All batches before this one have been consumed, and with `in_order=False` these later ones too.
+        self._consumed = position["batches"] if position else 0
+        self._ahead = set(position["ahead"]) if position else set()
+        self._checksum = position["checksum"] if position else 0
+        #: For each batch that was handed out and not yet consumed: its number, and the checksum up to it.
+        self._numbers: dict[int, int] = {}
+        self._checksums: dict[int, int] = {}
+        innermost = self._samplers[-1]
+        self._shuffler = innermost if type(innermost) is RandomSampler and innermost.generator is None else None
+
+    def __len__(self) -> int:
+        return len(self._samplers[0])
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._resume:
+            return self._hand_out(self._replay)
+        stateful = {place: s for place, s in enumerate(self._samplers) if is_stateful(s)}
+        self._start = {"samplers": {place: copy.deepcopy(s.state_dict()) for place, s in stateful.items()}}
+        before = generators.get_states(self._generators)
+        batches = iter(self._samplers[0])
+        self._start["at_iter"] = generators.drawn_from(self._generators, before)
+        return self._hand_out(lambda: self._draw_first(batches))
+
+    def _draw_first(self, batches: Iterator[Any]) -> Iterator[Any]:
+        before = generators.get_states(self._generators)
+        first = list(itertools.islice(_Steps(batches), 1))
+        drawn = generators.drawn_from(self._generators, before) | {name: before[name] for name in self._owned}
+        if self._shuffler and "torch" in drawn:  # It drew one number, which is smaller to keep than the state.
+            generators.set_state(earlier := torch.Generator(), drawn.pop("torch"))
+            self._start["seed"] = int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=earlier))
+        self._start["at_first"] = drawn
+        return itertools.chain(first, _Steps(batches))
+
+    def _replay(self) -> Iterator[Any]:
+        with generators.preserved(generators.GLOBAL):
+            for place, state in self._start["samplers"].items():
+                self._samplers[place].load_state_dict(copy.deepcopy(state))
+            generators.set_states(self._generators, self._start["at_iter"])
+            batches = iter(self._samplers[0])
+            generators.set_states(self._generators, self._start["at_first"])
+            if self._shuffler and "seed" in self._start:
+                self._shuffler.generator = torch.Generator().manual_seed(self._start["seed"])
+            try:
+                checksum, count = 0, 0
+                for indices in itertools.islice(_Steps(batches), self._consumed):
+                    checksum, count = _checksum(indices, checksum), count + 1
+                first = list(itertools.islice(_Steps(batches), 1))
+            finally:
+                if self._shuffler:
+                    self._shuffler.generator = None
+        if self._same_rank and (checksum, count) != (self._checksum, self._consumed):
+            raise ValueError(
+                f"cannot go on with this epoch: {type(self._samplers[-1]).__name__} now gives another order than it "
+                "did. Call set_epoch as the saved run did, or give the sampler state_dict() and load_state_dict()."
+            )
+        self._checksum = checksum
+        return itertools.chain(first, _Steps(batches))
+
+    def _hand_out(self, start: Any) -> Iterator[Any]:
+        batches, handed = start(), itertools.count()
+        checksum = self._checksum
+        for number, indices in enumerate(batches, self._consumed):
+            checksum = self._checksums[number] = _checksum(indices, checksum)
+            if number not in self._ahead:
+                self._numbers[next(handed)] = number
+                yield indices
+            else:
+                self._advance()
+
+    def consume(self, handed: int) -> None:
+        """The batch that was handed out as number `handed` has been given to the user."""
+        self._ahead.add(self._numbers.pop(handed))
+        self._advance()
+
+    def _advance(self) -> None:
+        while self._consumed in self._ahead and self._consumed in self._checksums:
+            self._ahead.remove(self._consumed)
+            self._checksum = self._checksums.pop(self._consumed)
+            self._consumed += 1
+
+    def position(self) -> dict[str, Any]:
+        return {
+            "batches": self._consumed,
+            "ahead": sorted(self._ahead),
+            "checksum": self._checksum,
+            "start": self._start,
+        }
+
+
+class _Steps:
+    """Iterates an iterator without calling its own __iter__, which in many samplers starts over."""
+
+    def __init__(self, iterator: Iterator[Any]) -> None:
+        self._iterator = iterator
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._iterator

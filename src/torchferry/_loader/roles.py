@@ -1,0 +1,76 @@
+"""Under `distributed=True`: which readers of a stream have records of their own, and the proof at the epoch's end.
+
+Workers and ranks are judged apart. Readers are split if they call `shard`, or if they begin differently and have a
+reason to. Otherwise they are copies, and only the first is delivered. Whatever the first batches leave in doubt is
+checked against a tally of all that each reader yields.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torchferry._errors import warn_once
+from torchferry._loader.protocol import FirstBatch, Role
+
+#: Split readers whose first this many records are not all the same ones are not copies.
+_SPLIT_TALLY = 50_000
+_CURE = "Shard it with torchferry.shard in __iter__, and in no other way."
+
+Tally = tuple[int, int, bool]
+
+
+class Casting(NamedTuple):
+    role: Role
+    #: Copies that have to be read to their end, and compared.
+    doubts_workers: bool = False
+    doubts_ranks: bool = False
+
+
+def _differ(values: Sequence[object]) -> bool:
+    return any(value is None or value != values[0] for value in values) and len(values) > 1
+
+
+def cast(firsts: Sequence[Sequence[FirstBatch]], has_init: bool, knows_of_ranks: bool, name: str) -> Casting:
+    """`firsts[rank][worker]` is that reader's first batch."""
+    if any(first.sharded for row in firsts for first in row):
+        return Casting(Role())
+    workers_differ = any(_differ([first.digest for first in row]) for row in firsts)
+    workers_have_reason = has_init or any(_differ([first.settings for first in row]) for row in firsts)
+    looked = any(first.looked for row in firsts for first in row)
+    splits_workers = looked or (workers_differ and workers_have_reason)
+    ranks_differ = any(_differ([first.digest for first in column]) for column in zip(*firsts, strict=False))
+    ranks_have_reason = len(firsts) > 1 and (knows_of_ranks or _differ([row[0].settings for row in firsts]))
+    splits_ranks = ranks_differ and ranks_have_reason
+    doubts_workers = not splits_workers and len(firsts[0]) > 1 and (workers_differ or has_init)
+    doubts_ranks = not splits_ranks and (ranks_differ or ranks_have_reason)
+    if (workers_differ and not splits_workers) or (ranks_differ and not splits_ranks):
+        warn_once(
+            f"the readers of {name} begin differently, and nothing shows that they split it. It is taken to shuffle, "
+            f"so one reader's records are delivered. That is checked when the first epoch ends. {_CURE}"
+        )
+    tally = math.inf if doubts_workers or doubts_ranks else _SPLIT_TALLY if splits_workers or splits_ranks else 0
+    return Casting(Role(splits_workers, splits_ranks, tally), doubts_workers, doubts_ranks)
+
+
+def _are_copies(tallies: Sequence[Tally]) -> bool:
+    """Records that are all alike, such as constant tensors, prove nothing."""
+    return len(tallies) > 1 and not _differ(tallies) and tallies[0][2]
+
+
+def verify(casting: Casting, tallies: Sequence[Sequence[Tally]], name: str) -> None:
+    role = casting.role
+    totals = [(*map(sum, zip(*(t[:2] for t in row), strict=True)), any(t[2] for t in row)) for row in tallies]
+    of_ranks = totals if role.splits_workers else [row[0] for row in tallies]
+    delivering = tallies if role.splits_ranks else tallies[:1]
+    lost = casting.doubts_workers and any(_differ([tally[:2] for tally in row]) for row in delivering)
+    if lost or (casting.doubts_ranks and _differ([tally[:2] for tally in of_ranks])):
+        raise RuntimeError(
+            f"the readers of {name} yielded different records, but only one reader's were delivered in this epoch. It "
+            f"splits itself in a way that torchferry cannot see, or changes its records at random. {_CURE}"
+        )
+    repeated = role.splits_workers and any(_are_copies(row) for row in delivering)
+    if repeated or (role.splits_ranks and _are_copies(of_ranks)):  # type: ignore[arg-type]
+        raise RuntimeError(
+            f"{name} seemed to split itself, but its readers yielded the same records, so this epoch repeated them. "
+            f"{_CURE}"
+        )

@@ -1,0 +1,263 @@
+"""One reader's pass over a stream: its seeds, its share, the notes that the loader needs, and going on from a bookmark.
+
+Under `distributed=True` all readers start from the same seeds, so that copies of one stream look alike. A reader takes
+seeds of its own as soon as it is known to have its own records.
+"""
+
+import contextlib
+import pickle
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch.utils.data import get_worker_info
+
+from torchferry import _torch_private as private
+from torchferry._errors import warn_once
+from torchferry._loader import generators, holdings, sharding
+from torchferry._loader.digests import as_number, content_digest, settings_digest
+from torchferry._loader.protocol import Begin, Bookmark, FirstBatch, Notes, Role
+from torchferry._loader.recipe import Recipe
+from torchferry._transfer.messages import dump_copy
+
+#: These ask only whether they are in a worker, to choose their memory.
+_COLLATE_MODULES = ("torch.utils.data._utils.collate", "torch_geometric.data.collate")
+_RANK_WORDS = {
+    *("get_rank", "get_world_size", "RANK", "LOCAL_RANK", "WORLD_SIZE", "SLURM_PROCID", "rank", "world_size"),
+    *("global_rank", "local_rank", "process_index", "num_processes", "num_replicas"),
+}
+EMPTY = content_digest([])
+
+
+class EndOfStream(Exception):
+    pass
+
+
+class Place(NamedTuple):
+    """Of a reader that is a worker."""
+
+    worker_id: int
+    workers: int
+    #: This is its first epoch, so its global generators are as the base seed left them.
+    freshly_seeded: bool
+
+
+def knows_of_ranks(stream: Any) -> bool:
+    return not _RANK_WORDS.isdisjoint(holdings.words_in_code(stream, users_only=True))
+
+
+def _shards_itself(recipe: Recipe) -> bool:
+    words = holdings.words_in_code(recipe.dataset, users_only=False)
+    if "shard" in holdings.words_in_code(recipe.dataset, users_only=True):  # Which works in any order.
+        return False
+    has_users_init = recipe.worker_init_fn is not None and holdings.words_in_code(
+        recipe.worker_init_fn, users_only=True
+    )
+    return "get_worker_info" in words or bool(has_users_init) or knows_of_ranks(recipe.dataset)
+
+
+def is_stateful(obj: Any) -> bool:
+    """A stream that is also an nn.Module has these methods for its weights."""
+    methods = (getattr(type(obj), name, None) for name in ("state_dict", "load_state_dict"))
+    return all(callable(method) and method.__module__ != "torch.nn.modules.module" for method in methods)
+
+
+class PlainStream:
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._iterator: Iterator[Any] = iter(recipe.dataset)
+        self._ended = False
+
+    def _take(self, count: int) -> list[Any]:
+        samples: list[Any] = []
+        try:
+            while len(samples) < count and not self._ended:
+                samples.append(next(self._iterator))
+        except (StopIteration, sharding.NothingToRead):
+            self._ended = True  # Some iterators start again when they are asked past their end.
+        return samples
+
+    def read(self, count: int) -> Any:
+        samples = self._take(count)
+        if not samples or (len(samples) < count and self._recipe.drop_last):
+            raise EndOfStream
+        return samples if self._recipe.is_batched else samples[0]
+
+
+class Stream(PlainStream):
+    def __init__(self, recipe: Recipe, begin: Begin, place: Place | None) -> None:
+        worker_id, workers, self._freshly_seeded = place or (0, 1, False)
+        self._recipe, self._begin, self._worker_id, self._workers = recipe, begin, worker_id, workers
+        self._in_worker = place is not None
+        rank, ranks = (begin.rank, begin.ranks) if begin.distributed else (0, 1)
+        self._share = sharding.Share(worker_id * ranks + rank, workers * ranks, self._on_shard)
+        self._role, self._resume = Role(), begin.resume
+        self._looked = self._ended = self._is_resumed = False
+        self._batches = 0
+        self._first: FirstBatch | None = None
+        self._tally = (0, 0, False)
+        self._stored = recipe.stored_generators() if begin.reseed or begin.bookmarks else {}
+        self._reseeds = begin.reseed and bool(self._stored) and not _shards_itself(recipe)
+        #: In the training process, the global generators' states while they are not this stream's turn.
+        self._own_globals: dict[str, Any] | None = None
+        if self._in_worker:
+            sharding.worker_share = self._share
+            private.watch_worker_info(self._on_look)
+            private.change_worker_info(id=worker_id, num_workers=workers)
+        with self._turn():
+            if begin.previous is not None:
+                self._finish_epoch(begin.previous)
+                self._share.calls, self._share.offers, self._looked = 0, [], False
+            self._open()
+
+    def _finish_epoch(self, snapshot: bytes) -> None:
+        """Do what the stream does at its end, such as counting the epoch, as the run that was saved did."""
+        self._iterate_from(snapshot)
+        while super()._take(1):
+            pass
+        self._ended = False
+
+    def _open(self) -> None:
+        begin, dataset = self._begin, self._recipe.dataset
+        for _, held in holdings.walk(dataset, "") if begin.bookmarks else ():
+            if "_starting_state_dict" in holdings.attributes(held):  # Hugging Face's would resume every later epoch.
+                held._starting_state_dict = None
+        self._settings = settings_digest(dataset) if begin.distributed else None
+        self._seed(*(() if begin.distributed else (begin.rank, self._worker_id)))
+        resume = self._resume
+        if resume and resume.snapshot is not None:
+            self._resume, self._is_resumed, self._batches, self._ended = None, True, resume.batches, resume.ended
+            self.assume(begin.role or Role())
+            self._iterate_from(resume.snapshot)
+            return
+        self._watched = generators.GLOBAL | self._stored
+        self._ended = bool(resume and resume.ended)
+        generators.set_states(self._watched, (resume and resume.generators) or {})
+        self._before = generators.get_states(self._watched)
+        self._iterator = iter(dataset)
+
+    def _iterate_from(self, snapshot: bytes) -> None:
+        states, dataset = pickle.loads(snapshot), self._recipe.dataset
+        if "dataset" in states:
+            dataset.load_state_dict(states["dataset"])
+        self._iterator = iter(dataset)
+        if "iterator" in states:
+            self._iterator.load_state_dict(states["iterator"])  # type: ignore[attr-defined]
+
+    def _seed(self, *reader: int) -> None:
+        parts = (self._begin.seed, self._begin.epoch, self._batches if self._is_resumed else 0, *reader)
+        if self._begin.distributed:
+            generators.seed_all(generators.GLOBAL, *parts)
+        if self._reseeds:
+            generators.seed_all(self._stored, 1, *parts)
+
+    def _on_shard(self) -> None:
+        if self._begin.distributed and not self._batches:
+            self._seed(self._begin.rank, self._worker_id)
+
+    def _on_look(self, caller: types.FrameType) -> None:
+        if self._looked or self._batches or caller.f_globals.get("__name__") in _COLLATE_MODULES:
+            return
+        self._looked = True
+        if self._begin.distributed and not self._share.calls:
+            self._seed(self._worker_id)
+
+    def assume(self, role: Role) -> None:
+        self._role, begin = role, self._begin
+        worker_id, workers = (self._worker_id, self._workers) if role.splits_workers else (0, 1)
+        rank, ranks = (begin.rank, begin.ranks) if role.splits_ranks and begin.distributed else (0, 1)
+        self._share.index, self._share.readers = worker_id * ranks + rank, workers * ranks
+        if self._in_worker:
+            private.change_worker_info(id=worker_id, num_workers=workers)
+        if begin.distributed and workers * ranks > 1 and (self._is_resumed or not self._share.calls):
+            with self._turn():
+                self._seed(rank, worker_id, 1)
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """In the training process, make the share, and under `distributed` the global generators, this stream's."""
+        if self._in_worker or sharding.reading_share.get() is self._share:
+            yield
+            return
+        is_inner = get_worker_info() is not None and not self._begin.distributed  # It has the worker's share.
+        token = sharding.reading_share.set(None if is_inner else self._share)
+        with generators.preserved(generators.GLOBAL if self._begin.distributed else {}):
+            try:
+                generators.set_states(generators.GLOBAL, self._own_globals or {})
+                yield
+            finally:
+                sharding.reading_share.reset(token)
+                self._own_globals = generators.get_states(generators.GLOBAL) if self._begin.distributed else None
+
+    def read(self, count: int) -> Any:
+        with self._turn():
+            if self._resume and self._resume.batches and not self._ended:
+                self._fast_forward(self._resume, count)
+            return super().read(count)
+
+    def _take(self, count: int) -> list[Any]:
+        try:
+            samples = super()._take(count)
+        finally:
+            self._batches += 1
+        if self._batches == 1 and not self._is_resumed:
+            self._first = self._describe(samples)
+        if (self._batches == 1 and self._begin.distributed) or self._tally[0] < self._role.tally:
+            self._count(samples)
+        return samples
+
+    def _count(self, samples: list[Any]) -> None:
+        count, total, varied = self._tally
+        for sample in samples:
+            number = as_number(content_digest(sample))
+            count, total, varied = count + 1, total + number, varied or total != count * number
+        self._tally = count, total, varied
+
+    def _describe(self, samples: list[Any]) -> FirstBatch:
+        if self._looked and self._reseeds and not self._share.calls and self._workers > 1:
+            raise RuntimeError(
+                "this stream shards itself, and may need the same shuffle in every worker, but that showed only after "
+                "reseed=True had changed its generators. Leave reseed out, or shard with torchferry.shard."
+            )
+        drawn = generators.drawn_from(self._watched, self._before)
+        draws = content_digest(
+            [generators.get_state(generators.GLOBAL[name]) for name in drawn if name in generators.GLOBAL]
+        )
+        # What a seed gives again need not be kept.
+        seeded = self._begin.distributed or self._freshly_seeded
+        kept = {name: state for name, state in drawn.items() if not (seeded and name in generators.GLOBAL)}
+        kept = kept if self._begin.bookmarks else {}
+        return FirstBatch(self._looked, self._share.calls > 0, content_digest(samples), draws, self._settings, kept)
+
+    def _fast_forward(self, bookmark: Bookmark, count: int) -> None:
+        self._resume, name = None, type(self._recipe.dataset).__qualname__
+        self._take(count)
+        if self._first and bookmark.digest not in (None, self._first.digest):
+            self._ended = True
+            raise RuntimeError(
+                f"cannot go on where {name} was: it now begins with other records, so it is another dataset or its "
+                "order cannot be reproduced. Seed its shuffle, or give it state_dict() and load_state_dict()."
+            )
+        self.assume(self._begin.role or Role())
+        shares_globals = not self._in_worker and not self._begin.distributed
+        before = generators.get_states(generators.GLOBAL if shares_globals else {})
+        for _ in range(bookmark.batches - 1):
+            if not self._take(count):
+                raise RuntimeError(f"cannot go on where {name} was: it is now shorter, so it is another dataset.")
+        if generators.drawn_from(generators.GLOBAL, before):
+            warn_once(
+                f"{name} draws from a global generator as it goes. If the training step does too, and the draws choose "
+                "the order, records are lost or repeated on resuming. Give the stream its own generator, or a worker."
+            )
+
+    def notes(self) -> Notes:
+        """What there is to tell since the last call."""
+        holders = {"dataset": self._recipe.dataset, "iterator": self._iterator} if self._begin.bookmarks else {}
+        if holders.get("iterator") is holders.get("dataset"):
+            holders.pop("iterator", None)
+        states = {name: holder.state_dict() for name, holder in holders.items() if is_stateful(holder)}
+        notes = Notes(
+            self._first, dump_copy(states, "state_dict()") if states else None, self._share.offers, self._tally
+        )
+        self._first, self._share.offers = None, []
+        return notes
