@@ -3,10 +3,13 @@
 import importlib
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 #: On PYTHONPATH, this folder is the switch. Launchers forward PYTHON* variables, but would not forward one of ours.
 SITE = os.path.join(os.path.dirname(__file__), "site")
+
+#: Each is called once torch has been imported. Empty unless the doctor is watching.
+listeners: list[Callable[[], None]] = []
 
 
 def python_path(environment: Mapping[str, str]) -> str:
@@ -20,3 +23,5 @@ def on_torch_import() -> None:
     patches = sys.modules.get(f"{__name__}.patches") or importlib.import_module(f"{__name__}.patches")
     if hasattr(patches, "apply"):  # If not, install() is on its way.
         patches.apply()
+    for listener in listeners:
+        listener()

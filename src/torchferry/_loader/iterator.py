@@ -20,6 +20,7 @@ from torchferry._loader.pool import WorkerPool
 from torchferry._loader.protocol import Begin
 from torchferry._loader.recipe import Recipe
 from torchferry._loader.stats import stats_of
+from torchferry._loader.watching import watched
 
 
 def _close(pool: WorkerPool, mover: Mover | None) -> None:
@@ -63,7 +64,8 @@ class LoaderIterator(private.BaseIterator):
                 LocalReader(_recipe(loader), self._stats), self.indices, 1, True, self._mover, self._stats
             )
         else:
-            self._epoch = LocalEpoch(Fetcher(_recipe(loader), course and begin), self.indices, self._mover, self._stats)
+            fetcher = watched(Fetcher)(_recipe(loader), course and begin)
+            self._epoch = LocalEpoch(fetcher, self.indices, self._mover, self._stats)
             return
         if not private.is_stream(loader):
             self._epoch = MapEpoch(delivery, begin)
@@ -137,4 +139,4 @@ def make_iterator(loader: Any) -> Any:
         if isinstance(loader, HasOptions):
             loader._progress.is_tracked = False
         return private.torch_iterator(loader)
-    return LoaderIterator(loader)
+    return watched(LoaderIterator)(loader)

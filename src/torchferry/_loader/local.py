@@ -10,6 +10,7 @@ from torchferry._loader.pool import Job
 from torchferry._loader.protocol import Begin, Role
 from torchferry._loader.recipe import Recipe
 from torchferry._loader.stats import Stats
+from torchferry._loader.watching import watched
 from torchferry._loader.streams import EndOfStream
 
 
@@ -70,7 +71,7 @@ class LocalReader:
         return 1
 
     def begin_epoch(self, begins: Sequence[Begin]) -> None:
-        self._fetcher = Fetcher(self.recipe, begins[0])
+        self._fetcher = watched(Fetcher)(self.recipe, begins[0])
 
     def assign(self, role: Role) -> None:
         self._fetcher.assume(role)

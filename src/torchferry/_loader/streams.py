@@ -110,6 +110,11 @@ class Stream(PlainStream):
                 self._share.calls, self._share.offers, self._looked = 0, [], False
             self._open()
 
+    @property
+    def knows_of_workers(self) -> bool:
+        """It has called get_worker_info() or `shard`."""
+        return self._looked or self._share.calls > 0
+
     def _finish_epoch(self, snapshot: bytes) -> None:
         """Do what the stream does at its end, such as counting the epoch, as the run that was saved did."""
         self._iterate_from(snapshot)

@@ -19,6 +19,7 @@ from torchferry._loader.recipe import Recipe
 from torchferry._loader.slabs import SlabSupply
 from torchferry._loader.streams import EndOfStream, Place
 from torchferry._loader.transport import Packer
+from torchferry._loader.watching import watched
 from torchferry._process import channel
 from torchferry._process.children import Child
 from torchferry._process.failures import Failure
@@ -105,7 +106,7 @@ class _Worker:
         self._fetcher, self._epoch_failure = None, self._setup_failure
         try:
             if not self._setup_failure:
-                self._fetcher = Fetcher(self._recipe, begin, self._place)
+                self._fetcher = watched(Fetcher)(self._recipe, begin, self._place)
         except Exception as error:
             self._epoch_failure = Failure.capture(error)
         self._place = self._place._replace(freshly_seeded=False)
