@@ -10,8 +10,8 @@ from torchferry._loader.pool import Job
 from torchferry._loader.protocol import Begin, Role
 from torchferry._loader.recipe import Recipe
 from torchferry._loader.stats import Stats
-from torchferry._loader.watching import watched
 from torchferry._loader.streams import EndOfStream
+from torchferry._loader.watching import watched
 
 
 def _make_batch(fetcher: Fetcher, indices: Any, stats: Stats, job: Job | None = None) -> Any:
