@@ -5,6 +5,7 @@ from typing import NoReturn
 
 import click
 
+from torchferry._cli.doctor import doctor
 from torchferry._cli.run import run
 
 
@@ -15,6 +16,7 @@ def torchferry() -> None:
 
 
 torchferry.add_command(run)
+torchferry.add_command(doctor)
 
 
 def main() -> NoReturn:

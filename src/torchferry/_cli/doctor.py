@@ -1,0 +1,65 @@
+"""`torchferry doctor`: run the target under watch, then report. The doctor is imported only when it is called."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import click
+
+from torchferry._cli import target
+
+
+def _check_output(_context: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
+    """Refuse now what would fail, or do harm, after a long run."""
+    if path is None:
+        return None
+    if path.suffix == ".py":
+        raise click.BadParameter(f"{path} is a script. Name the report first: --{option.name} report.{option.name}")
+    if not path.exists() and not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise click.BadParameter(f"cannot write in the folder {str(path.parent)!r}")
+    return path
+
+
+def _output_option(name: str, meaning: str) -> Callable[[Callable[..., int]], Callable[..., int]]:
+    kind = click.Path(dir_okay=False, readable=False, writable=True, path_type=Path)
+    return click.option(name, type=kind, metavar="F", callback=_check_output, help=meaning)
+
+
+def _write(path: Path, text: str) -> str | None:
+    """Return what went wrong, if anything."""
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        return f"cannot write {path}: {error.strerror}"
+    return None
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@click.command(context_settings=target.SETTINGS)
+@_output_option("--json", "Also write the report to F as JSON.")
+@_output_option("--html", "Also write the report to F as one page, with a timeline.")
+@click.option("--batches", type=click.IntRange(min=1), metavar="N", help="End the run after N batches of a loader.")
+@click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar=target.USAGE)
+def doctor(json: Path | None, html: Path | None, batches: int | None, words: tuple[str, ...]) -> int:
+    """Run a script, a module or a command, and report wrong data and slow loading.
+
+    The exit status is 0 when no data is wrong, 1 when some is, 2 for a wrong call, 3 when the program failed, and
+    130 when it was interrupted.
+    """
+    from torchferry._doctor import page, report, session, terminal
+
+    command = target.resolve(words)
+    try:
+        outcome = session.run_watched(command, target.environment(), batches)
+    except OSError as error:
+        raise click.UsageError(f"cannot start {command[0]!r}: {error}") from None
+    result = report.examine(words, outcome, _cores())
+    # The files come first, since the terminal may have gone.
+    failures = [json and _write(json, result.as_json()), html and _write(html, page.render(result))]
+    terminal.show(result)
+    if any(failures):
+        raise click.UsageError("; ".join(filter(None, failures)))
+    return result.exit_status

@@ -1,0 +1,57 @@
+"""The private folder through which the command and the watched processes talk. Nothing else connects them."""
+
+import contextlib
+import os
+import shutil
+
+_JOURNAL, _REACHED = "journal-", "reached-"
+#: What a file costs on disk however little it holds.
+_BLOCK = 4096
+
+
+class Folder:
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def _file(self, name: str) -> str:
+        return os.path.join(self.path, name)
+
+    def _listed(self, prefix: str) -> list[str]:
+        return sorted(name for name in os.listdir(self.path) if name.startswith(prefix))
+
+    def _write(self, name: str, text: str = "") -> None:
+        with open(self._file(name), "w") as file:
+            file.write(text)
+
+    def prepare(self, limit: int | None) -> None:
+        shutil.copy(os.path.join(os.path.dirname(__file__), "site", "sitecustomize.py"), self.path)
+        self._write("limit", str(limit or 0))
+
+    def limit(self) -> int | None:
+        """The value of --batches."""
+        with open(self._file("limit")) as file:
+            return int(file.read()) or None
+
+    def new_journal(self) -> str:
+        return self._file(f"{_JOURNAL}{os.getpid()}-{os.urandom(4).hex()}")  # A long run uses a pid twice.
+
+    def journals(self) -> list[str]:
+        return [self._file(name) for name in self._listed(_JOURNAL)]
+
+    def size(self) -> int:
+        return sum(os.path.getsize(path) + _BLOCK for path in self.journals())
+
+    def mark_full(self) -> None:
+        self._write("full")
+
+    def is_full(self) -> bool:
+        """Whether passes that begin now go unrecorded."""
+        return os.path.exists(self._file("full"))
+
+    def mark_reached(self, world_size: int) -> None:
+        with contextlib.suppress(FileNotFoundError):  # The command has gone.
+            self._write(f"{_REACHED}{os.getpid()}-{world_size}")
+
+    def reached(self) -> dict[int, int]:
+        """The world size of each process that waits at the limit, by pid."""
+        return {int(name.split("-")[1]): int(name.split("-")[2]) for name in self._listed(_REACHED)}

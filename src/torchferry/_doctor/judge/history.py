@@ -1,0 +1,157 @@
+"""The records of all processes, joined into loaders, their passes, and the readers of each pass."""
+
+import bisect
+import collections
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator
+from dataclasses import field
+from typing import Any
+
+from torchferry._doctor.records import Batch, Effort, Gap, Insight, Pass, Progress, Reading, Record, Repair, Stack, Wait
+
+
+@dataclasses.dataclass(eq=False)
+class Reader:
+    #: None for the rank itself.
+    worker: int | None
+    reading: Reading
+    effort: Effort
+    insight: Insight
+    batches: list[Batch]
+
+    @functools.cached_property
+    def indices(self) -> list[int]:
+        return [index for batch in self.batches for index in batch.indices]
+
+    @functools.cached_property
+    def digests(self) -> list[int]:
+        return [digest for batch in self.batches for digest in batch.digests]
+
+
+@dataclasses.dataclass(eq=False)
+class Epoch:
+    """One rank's pass over a loader, however far it went."""
+
+    setup: Pass
+    progress: Progress
+    waits: list[tuple[float, float]]
+    readers: list[Reader] = field(default_factory=list)
+    #: It ran without gradients, or without backward in a process that calls it elsewhere.
+    evaluates: bool = False
+    #: Its process splits another loader by rank, so it knows how.
+    splits_elsewhere: bool = False
+
+    @property
+    def is_finished(self) -> bool:
+        """Lightning and others stop asking once they have len(loader) batches."""
+        return self.progress.is_exhausted or self.progress.batches == self.setup.sampling.steps
+
+    @property
+    def is_peek(self) -> bool:
+        return self.progress.batches <= 1 and not self.is_finished
+
+    @property
+    def readers_in_use(self) -> list[Reader]:
+        """Without the workers that the loader has dismissed for repeating a stream."""
+        is_alone = self.setup.is_stream and self.progress.workers == 1
+        return [reader for reader in self.readers if not (is_alone and reader.worker)]
+
+
+@dataclasses.dataclass(eq=False)
+class Loader:
+    """All the loaders that one line made for one kind of dataset, in every rank and epoch."""
+
+    epochs: list[Epoch] = field(default_factory=list)
+
+    @property
+    def setup(self) -> Pass:
+        return self.epochs[-1].setup
+
+    @property
+    def location(self) -> str:
+        return next(iter(self.setup.origin), "")
+
+    def by_process(self) -> list[list[Epoch]]:
+        """A process's epochs over one dataset. A line may make both the training and the validation loader."""
+        groups = collections.defaultdict(list)
+        for epoch in self.epochs:
+            groups[epoch.setup.pid, epoch.setup.length].append(epoch)
+        return list(groups.values())
+
+    def across_ranks(self) -> Iterator[list[Epoch]]:
+        """The epochs that two or more ranks ran together: the nth of each from one loop."""
+        counts: collections.Counter[tuple[Stack, int, int]] = collections.Counter()
+        groups = collections.defaultdict(list)
+        for epoch in self.epochs:
+            setup = epoch.setup
+            if not epoch.is_peek or epoch.progress.is_cut:
+                counts[key := (setup.loop, setup.world_size, setup.rank)] += 1
+                groups[setup.loop, setup.world_size, counts[key]].append(epoch)
+        return (sorted(group, key=lambda epoch: epoch.setup.rank) for group in groups.values() if len(group) > 1)
+
+
+@dataclasses.dataclass
+class History:
+    loaders: list[Loader]
+    repairs: list[Repair]
+    gaps: list[Gap]
+
+
+class _Index:
+    def __init__(self, records: Iterable[Record]) -> None:
+        self._by_class: dict[type, list[Any]] = collections.defaultdict(list)
+        self._by_owner: dict[tuple[type, int, float], list[Any]] = collections.defaultdict(list)
+        for record in records:
+            self._by_class[type(record)].append(record)
+            self._by_owner[type(record), record.pid, getattr(record, "start", 0)].append(record)
+
+    def all(self, cls: type) -> list[Any]:
+        return sorted(self._by_class[cls], key=lambda record: getattr(record, "start", 0))
+
+    def of(self, cls: type, owner: Pass | Reading) -> list[Any]:
+        return self._by_owner.get((cls, owner.pid, owner.start), [])
+
+
+def _add_readers(epochs: list[Epoch], index: _Index) -> None:
+    local = {(epoch.setup.pid, epoch.setup.start): epoch for epoch in epochs}
+    employers = collections.defaultdict(list)
+    for epoch in epochs:
+        for pid in epoch.setup.worker_pids:
+            employers[pid].append(epoch)
+    for reading in index.all(Reading):
+        if reading.local_to is not None:
+            owner = local.get((reading.pid, reading.local_to))
+        else:
+            place = bisect.bisect(employers[reading.pid], reading.start, key=lambda epoch: epoch.setup.start)
+            owner = employers[reading.pid][place - 1] if place else None
+        if owner:
+            worker = None if reading.local_to else owner.setup.worker_pids.index(reading.pid)
+            [effort] = index.of(Effort, reading) or [Effort(reading.pid, reading.start)]
+            [insight] = index.of(Insight, reading) or [Insight(reading.pid, reading.start)]
+            owner.readers.append(Reader(worker, reading, effort, insight, index.of(Batch, reading)))
+    for epoch in epochs:
+        epoch.readers.sort(key=lambda reader: reader.worker or 0)
+
+
+def assemble(records: Iterable[Record]) -> History:
+    index = _Index(records)
+    epochs = [
+        Epoch(setup, progress, [wait.span for wait in index.of(Wait, setup)])
+        for setup in index.all(Pass)
+        for progress in index.of(Progress, setup)
+    ]
+    _add_readers(epochs, index)
+    trainers = {epoch.setup.pid for epoch in epochs if epoch.progress.has_backward}
+    splitters = {
+        (setup.pid, setup.origin)
+        for setup in index.all(Pass)
+        if setup.is_distributed or setup.sampling.share is not None
+    }
+    loaders: dict[tuple[Stack, str], Loader] = collections.defaultdict(Loader)
+    for epoch in epochs:
+        progress = epoch.progress
+        epoch.evaluates = not progress.has_backward and (not progress.has_grad or progress.pid in trainers)
+        epoch.splits_elsewhere = any(pid == progress.pid and origin != epoch.setup.origin for pid, origin in splitters)
+        loaders[epoch.setup.origin, epoch.setup.dataset].epochs.append(epoch)
+    return History(list(loaders.values()), index.all(Repair), index.all(Gap))

@@ -1,0 +1,162 @@
+"""Where a loader's time goes, and what another number of workers would gain.
+
+The forecast is a pipeline: an epoch takes its start-up plus the longest of the loading (shared among the workers),
+the loop's own work, and the CPU time of both (shared among the cores). Time that it cannot explain stays.
+"""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Iterator
+
+from torchferry._doctor.judge.findings import Finding, count
+from torchferry._doctor.judge.history import Epoch, Loader
+
+#: Assumed for a loader that has had no workers yet: forking one, and sending one batch.
+_WORKER_START_SECONDS, _TRANSPORT_SECONDS = 0.02, 0.0002
+#: Workers that wait for a disk or a network need no core, but each costs memory.
+_MOST_WORKERS_A_CORE, _MOST_WORKERS = 4, 32
+#: A change that gains less is not worth advising, and fewer workers are preferred within this factor.
+_WORTHWHILE = 1.1
+#: Of the loop, and in all: less waiting than this is no problem.
+_NOTABLE_SHARE, _MOSTLY, _NOTABLE_SECONDS = 0.1, 0.5, 0.3
+_SHOWN = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Profile:
+    location: str
+    epochs: list[Epoch]
+    dataset: str
+    ranks: int
+    num_workers: int
+    #: These and all the seconds are sums over ranks and epochs.
+    batches: int
+    #: Without the start-up of the first epoch's workers, which a long run pays once.
+    waiting: float
+    working: float
+    #: Start-up, fetch, collate and transport.
+    stages: dict[str, float]
+    slowest: list[tuple[float, str]]
+    #: "file:line", and its share of the time in the user's loading code.
+    hot_lines: list[tuple[str, float]]
+    worker_memory: int | None
+    recommended_workers: int = 0
+    speedup: float = 1.0
+    advice: str = ""
+
+    @property
+    def wait_share(self) -> float:
+        return self.waiting / (self.waiting + self.working) if self.waiting else 0.0
+
+
+def _start_up(epoch: Epoch) -> float:
+    ready = [reader.reading.start - epoch.setup.start for reader in epoch.readers if reader.worker is not None]
+    return min(min(ready, default=0.0), epoch.progress.waiting)
+
+
+def _measure(location: str, epochs: list[Epoch]) -> Profile:
+    readers = [reader for epoch in epochs for reader in epoch.readers]
+    firsts = {epoch.setup.pid: epoch for epoch in reversed(epochs)}.values()
+    lines: collections.Counter[str] = collections.Counter()
+    slowest: dict[str, float] = {}
+    for reader in readers:
+        lines.update(reader.insight.hot_lines)
+        slowest.update((name, max(seconds, slowest.get(name, 0))) for seconds, name in reader.effort.slowest)
+    return Profile(
+        location,
+        epochs,
+        epochs[-1].setup.dataset,
+        ranks=len({epoch.setup.rank for epoch in epochs}),
+        num_workers=epochs[-1].setup.num_workers,
+        batches=sum(epoch.progress.batches for epoch in epochs),
+        waiting=max(sum(epoch.progress.waiting for epoch in epochs) - sum(map(_start_up, firsts)), 0),
+        working=sum(epoch.progress.working for epoch in epochs),
+        stages={
+            "start-up": sum(map(_start_up, epochs)),
+            "fetch": sum(reader.effort.fetch for reader in readers),
+            "collate": sum(reader.effort.collate for reader in readers),
+            "transport": sum(epoch.progress.transport for epoch in epochs),
+        },
+        slowest=sorted(((seconds, name) for name, seconds in slowest.items()), reverse=True)[:_SHOWN],
+        hot_lines=[(line, time / lines.total()) for line, time in lines.most_common(_SHOWN)],
+        worker_memory=max((reader.effort.memory for reader in readers), default=0) or None,
+    )
+
+
+class _Forecast:
+    def __init__(self, profile: Profile, cores: float) -> None:
+        epochs = profile.epochs
+        efforts = [reader.effort for epoch in epochs for reader in epoch.readers]
+        made, stages = max(sum(effort.batches for effort in efforts), 1), profile.stages
+        self._cores, self._epochs, self._steps = cores, len(epochs), math.ceil(profile.batches / len(epochs))
+        self._load = (stages["fetch"] + stages["collate"]) / made
+        self._transport = stages["transport"] / made if profile.num_workers else _TRANSPORT_SECONDS
+        self._step = profile.working / profile.batches
+        working_cpu = sum(epoch.progress.working_cpu for epoch in epochs)
+        self._cpu = sum(effort.cpu for effort in efforts) / made + working_cpu / profile.batches + self._transport
+        self._now = max(epoch.progress.workers for epoch in epochs)
+        self._measured = profile.waiting + profile.working
+        self._unexplained = max(self._measured - self._seconds(self._now), 0)
+
+    def _seconds(self, workers: int) -> float:
+        if not workers:
+            return self._epochs * self._steps * (self._load + self._step)
+        load, steps = self._load + self._transport, self._steps
+        rounds, last_round = math.ceil(steps / workers), (steps - 1) % workers + 1
+        longest = max(
+            rounds * load + last_round * self._step, load + steps * self._step, steps * self._cpu / self._cores
+        )
+        return self._epochs * (longest + max(workers - self._now, 0) * _WORKER_START_SECONDS / self._cores)
+
+    def best(self) -> tuple[int, float]:
+        """The number of workers to use, and the speed-up that it gives."""
+        most = min(math.ceil(self._cores * _MOST_WORKERS_A_CORE), _MOST_WORKERS)
+        seconds = {workers: self._seconds(workers) + self._unexplained for workers in range(max(most, self._now) + 1)}
+        workers = min(workers for workers in seconds if seconds[workers] <= _WORTHWHILE * min(seconds.values()))
+        speedup = self._measured / seconds[workers] if seconds[workers] else 1.0
+        return (workers, speedup) if workers > self._now and speedup >= _WORTHWHILE else (self._now, 1.0)
+
+
+def _advise(profile: Profile, cores: float) -> Profile:
+    epochs = profile.epochs
+    workers, speedup, last = profile.num_workers, 1.0, epochs[-1]
+    restarts = sum(_start_up(epoch) for epoch in epochs[profile.ranks :])
+    if profile.wait_share < _NOTABLE_SHARE or profile.waiting < _NOTABLE_SECONDS * profile.ranks:
+        advice = "Loading is not the problem."
+    elif restarts > _MOSTLY * profile.waiting and not last.setup.is_persistent:
+        speedup = (profile.waiting + profile.working) / (profile.waiting + profile.working - restarts)
+        advice = f"Pass persistent_workers=True: the loop should run about {speedup:.1f}x as fast."
+    else:
+        workers, speedup = _Forecast(profile, cores).best()
+        advice = f"Pass num_workers={workers}: the loop should run about {speedup:.1f}x as fast."
+        if speedup == 1:
+            workers = profile.num_workers
+            where = f", starting at {profile.hot_lines[0][0]}" if profile.hot_lines else ""
+            advice = f"More workers would not help on {count(round(cores) or 1, 'core')}. Make loading cheaper{where}."
+        if last.setup.is_stream and not any(reader.effort.knows_of_workers for reader in last.readers):
+            advice += " A stream gains from workers only if each reads its own share: see torchferry.shard."
+    return dataclasses.replace(profile, recommended_workers=workers, speedup=speedup, advice=advice)
+
+
+def profiles_of(loader: Loader, cores: int) -> Iterator[Profile]:
+    """One line may make loaders that differ. Ranks whose datasets differ in length still belong together."""
+    groups = collections.defaultdict(list)
+    places: dict[int, dict[int | None, int]] = collections.defaultdict(dict)
+    for epoch in loader.epochs:
+        setup, lengths = epoch.setup, places[epoch.setup.pid]
+        if epoch.progress.batches:
+            groups[min(lengths.setdefault(setup.length, len(lengths)), _SHOWN), setup.num_workers].append(epoch)
+    for epochs in groups.values():
+        epochs = [epoch for epoch in epochs if not epoch.is_peek] or epochs
+        profile = _measure(loader.location, epochs)
+        yield _advise(profile, cores / profile.ranks)
+
+
+def input_bound(profiles: list[Profile]) -> Iterator[Finding]:
+    longest = max(((each.waiting + each.working) / each.ranks for each in profiles), default=0)
+    for profile in profiles:
+        matters = profile.waiting / profile.ranks >= max(_NOTABLE_SECONDS, _NOTABLE_SHARE * longest)
+        if matters and profile.wait_share > _MOSTLY:
+            message = f"The loop spends {profile.wait_share:.0%} of its time waiting for {profile.dataset}."
+            yield Finding("input-bound", message, profile.location, profile.advice)

@@ -1,0 +1,103 @@
+"""The report as one HTML page. It is built as a tree, so users' text stays text, and it has no script and no link."""
+
+from importlib import resources
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
+
+from torchferry._doctor import wording
+from torchferry._doctor.judge.findings import Finding
+from torchferry._doctor.judge.profile import Profile
+from torchferry._doctor.report import Report, describe_repair
+from torchferry._doctor.timeline import Span, lanes_of
+
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_LEGEND = {"wait": "waiting for data", "work": "the loop's own work", "start": "worker starting", "load": "loading"}
+_WIDTH, _TICKS = 1000, 4
+
+
+def _node(tag: str, *children: Element | str, style: str = "", **attributes: str) -> Element:
+    node = Element(tag, attributes | ({"class": style} if style else {}))
+    for child in children:
+        if not isinstance(child, str):
+            node.append(child)
+        elif len(node):
+            node[-1].tail = (node[-1].tail or "") + wording.printable(wording.short(child))
+        else:
+            node.text = (node.text or "") + wording.printable(wording.short(child))
+    return node
+
+
+def _finding(finding: Finding) -> Element:
+    return _node(
+        "article",
+        _node("h3", _node("b", finding.code), _node("code", finding.location)),
+        _node("p", _node("code", wording.source_at(finding.location)), style="faint"),
+        _node("p", finding.message),
+        _node("p", _node("b", "Remedy: "), finding.remedy),
+        style="wrong" if finding.is_wrong_data else "note",
+    )
+
+
+def _lane(spans: list[Span], start: float, seconds: float) -> Element:
+    bars = [
+        _node(
+            "rect",
+            _node("title", f"{_LEGEND[span.kind]}: {wording.duration(span.end - span.start)}"),
+            style=span.kind,
+            x=f"{(span.start - start) / seconds * _WIDTH:.2f}",
+            width=f"{(span.end - span.start) / seconds * _WIDTH:.2f}",
+            height="1",
+        )
+        for span in spans
+    ]
+    return _node("svg", *bars, viewBox=f"0 0 {_WIDTH} 1", preserveAspectRatio="none")
+
+
+def _timeline(profile: Profile) -> Element:
+    lanes, grid = lanes_of(profile.epochs), _node("div", style="lanes")
+    start = min((span.start for spans in lanes.values() for span in spans), default=0)
+    seconds = max((span.end for spans in lanes.values() for span in spans), default=0) - start or 1
+    for (rank, worker), spans in lanes.items():
+        label = _node("b", f"rank {rank}") if worker < 0 else _node("span", f"worker {worker}", style="worker")
+        grid.extend([label, _lane(spans, start, seconds)])
+    ticks = [_node("span", wording.duration(seconds * tick / _TICKS) if tick else "0") for tick in range(_TICKS + 1)]
+    keys = [part for kind, meaning in _LEGEND.items() for part in (_node("i", style=kind), meaning)]
+    grid.extend([_node("span"), _node("div", *ticks, style="axis"), _node("span"), _node("div", *keys, style="legend")])
+    return grid
+
+
+def _loader(profile: Profile) -> Element:
+    rows = [node for label, text in wording.facts(profile) for node in (_node("dt", label), _node("dd", text))]
+    return _node(
+        "article",
+        _node("h3", wording.title(profile), _node("code", profile.location)),
+        _node("dl", *rows, _node("dt", "advice"), _node("dd", _node("b", profile.advice))),
+        _timeline(profile),
+    )
+
+
+def render(report: Report) -> str:
+    repairs = [_node("p", describe_repair(each), " ", _node("code", each.location)) for each in report.repairs]
+    sections = {
+        "Findings": list(map(_finding, report.findings)),
+        "Loaders": list(map(_loader, report.profiles)),
+        "Repaired by torchferry": [_node("article", *repairs)] if repairs else [],
+        "Not examined": [_node("p", gap) for gap in report.gaps],
+    }
+    body = _node(
+        "body",
+        _node("h1", report.verdict),
+        _node("p", _node("code", f"torchferry doctor {report.command}"), f" · {report.ending}", style="faint"),
+        *(node for heading, nodes in sections.items() if nodes for node in (_node("h2", heading), *nodes)),
+    )
+    sheet = _node("style")
+    sheet.text = resources.files(__package__).joinpath("page.css").read_text()
+    head = _node(
+        "head",
+        _node("meta", charset="utf-8"),
+        Element("meta", {"http-equiv": "Content-Security-Policy", "content": _POLICY}),
+        _node("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        _node("title", f"torchferry doctor: {report.command}"),
+        sheet,
+    )
+    return "<!doctype html>\n" + ElementTree.tostring(_node("html", head, body, lang="en"), "unicode", method="html")

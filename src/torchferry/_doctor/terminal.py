@@ -1,0 +1,64 @@
+"""The report for a terminal or a pipe. Users' text goes in as Text, which rich never reads as markup."""
+
+import sys
+
+from rich.console import Console
+from rich.text import Text
+
+from torchferry._doctor import wording
+from torchferry._doctor.report import Report, describe_repair
+
+_WIDEST = 110
+
+
+class _Printer:
+    def __init__(self) -> None:
+        self._console = Console(highlight=False)
+        if self._console.no_color:  # rich would keep bold and dim.
+            self._console = Console(highlight=False, color_system=None)
+
+    def line(self, *parts: str | tuple[str, str], indent: int = 0, label: str | None = None) -> None:
+        """In a pipe, lines are not wrapped, so that grep finds whole sentences."""
+        pieces = [(part, "") if isinstance(part, str) else part for part in parts]
+        text = Text.assemble(*((self._clean(words), style) for words, style in pieces))
+        margin = " " * indent + ("" if label is None else f"{label:<11}")
+        width = max(min(self._console.width, _WIDEST) - len(margin), 20)
+        for row in text.wrap(self._console, width) if self._console.is_terminal else [text]:
+            self._console.print(Text.assemble((margin, "dim"), row), soft_wrap=True)
+            margin = " " * len(margin)
+
+    @staticmethod
+    def _clean(words: str) -> str:
+        encoding = sys.stdout.encoding or "ascii"
+        return wording.printable(wording.short(words)).encode(encoding, "backslashreplace").decode(encoding)
+
+
+def show(report: Report) -> None:
+    line = _Printer().line
+    line()
+    line(("torchferry doctor", "bold"), f"  {report.command}")
+    line(report.ending)
+    for finding in report.findings:
+        line()
+        line((finding.code, "bold red" if finding.is_wrong_data else "bold yellow"), "  ", (finding.location, "cyan"))
+        if source := wording.source_at(finding.location):
+            line((source, "dim"), indent=4)
+        line(finding.message, indent=2)
+        line(("Remedy: ", "green"), finding.remedy, indent=2)
+    if report.repairs:
+        line()
+        line(("Repaired by torchferry", "bold"), ", where plain Python fails or differs")
+        for repair in report.repairs[: wording.MOST_REPAIRS]:
+            line(describe_repair(repair), "  ", (repair.location, "cyan"), indent=2)
+        if (further := len(report.repairs) - wording.MOST_REPAIRS) > 0:
+            line(f"and {further} more, which --json lists", indent=2)
+    for profile in report.profiles:
+        line()
+        line(("Loader", "bold"), "  ", (profile.location, "cyan"), f"  {wording.title(profile)}")
+        for label, text in wording.facts(profile):
+            line(text, indent=2, label=label)
+        line((profile.advice, "bold"), indent=2, label="advice")
+    line()
+    for gap in report.gaps:
+        line((gap, "yellow"))
+    line((report.verdict, "bold red" if any(each.is_wrong_data for each in report.findings) else "bold"))

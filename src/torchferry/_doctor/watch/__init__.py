@@ -1,0 +1,26 @@
+"""What runs inside the watched processes.
+
+`begin` is called as torch finishes importing, possibly from the middle of one of the loader's modules. So the
+watching subclasses are imported only when the loader first asks for one.
+"""
+
+import functools
+
+
+def _subclass(cls: type) -> type:
+    from torchferry._doctor.watch.passes import WatchedIterator
+    from torchferry._doctor.watch.readings import WatchedFetcher
+
+    return next((watched for watched in (WatchedIterator, WatchedFetcher) if issubclass(watched, cls)), cls)
+
+
+@functools.cache
+def begin() -> None:
+    from torchferry import _errors
+    from torchferry._doctor.watch import activity, notes, origins
+    from torchferry._loader import watching
+
+    _errors.repair_listeners.append(notes.note_repair)
+    watching.substitutes.append(_subclass)
+    origins.watch()
+    activity.watch()

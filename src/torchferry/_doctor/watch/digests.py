@@ -1,0 +1,105 @@
+"""Quick digests of values, equal in any two processes for equal content."""
+
+import ctypes
+import itertools
+import os
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from torchferry import _torch_private as private
+from torchferry._loader.holdings import attributes
+
+ATOMS = (str, bytes, int, float, complex, type(None), range, np.generic, os.PathLike)
+#: Beyond these, evenly spaced parts stand for the whole.
+_MOST_ELEMENTS, _MOST_ITEMS = 2**15, 256
+_RUNS = 16
+#: Items that go into one digest, at all depths.
+_MOST_STEPS = 2048
+_DEEPEST = 6
+
+
+def spaced(items: Collection[Any], most: int) -> Iterable[Any]:
+    """A few of the items. Touching them all would make a forked worker copy their pages."""
+    if isinstance(items, list | tuple | np.ndarray):
+        return items[:: len(items) // most + 1]
+    return itertools.islice(items, most)
+
+
+def _runs(size: int) -> list[slice]:
+    """Runs of neighbours, so that few pages of a mapped file are read."""
+    if size <= _MOST_ELEMENTS:
+        return [slice(0, size)]
+    return [slice(start, min(start + _MOST_ELEMENTS // _RUNS, size)) for start in range(0, size, size // _RUNS)]
+
+
+def _array_bytes(array: Any) -> bytes:
+    flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
+    return b"".join(flat[run].tobytes() for run in _runs(array.size))
+
+
+def _tensor_bytes(tensor: torch.Tensor) -> bytes:
+    """Read by address, since .numpy() would forbid the program to resize the tensor afterwards."""
+    with private.ignoring_overrides():
+        is_plain = tensor.is_cpu and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+        if not is_plain or private.is_wrapper_subclass(type(tensor)):
+            return b""  # Reading it could start CUDA, or run a subclass's code.
+        if not tensor.is_contiguous():
+            tensor = tensor.detach()
+            while tensor.numel() > _MOST_ELEMENTS:
+                tensor = tensor.transpose(0, tensor.shape.index(max(tensor.shape)))[::2]
+            tensor = tensor.contiguous()
+        address, width, size = tensor.data_ptr(), tensor.element_size(), tensor.numel()
+    if not (address and size):
+        return b""
+    return b"".join(
+        ctypes.string_at(address + run.start * width, (run.stop - run.start) * width) for run in _runs(size)
+    )
+
+
+class _Digester:
+    def __init__(self) -> None:
+        self.hash = xxhash.xxh3_64()
+        self._steps = _MOST_STEPS
+
+    def add(self, value: Any, depth: int) -> None:
+        self._steps -= 1
+        cls, update = type(value), self.hash.update
+        if issubclass(cls, torch.Tensor):
+            update(_tensor_bytes(value))
+        elif issubclass(cls, np.ndarray) and not value.dtype.hasobject:
+            update(_array_bytes(np.asarray(value)))
+        elif issubclass(cls, str):
+            update(value.encode(errors="surrogatepass") + b"\0")
+        elif issubclass(cls, bytes | bytearray):
+            update(value[:_MOST_ELEMENTS] + value[-_MOST_ELEMENTS:])
+        elif issubclass(cls, ATOMS):
+            update(b"%a," % (value,))
+        elif depth < _DEEPEST:
+            update(cls.__name__.encode())
+            for part in _parts(value):
+                if self._steps <= 0:
+                    break
+                self.add(part, depth + 1)
+
+
+def _parts(value: Any) -> Iterable[Any]:
+    cls = type(value)
+    if issubclass(cls, dict):
+        return [dict.__len__(value), *itertools.chain.from_iterable(spaced(dict.items(value), _MOST_ITEMS))]
+    if issubclass(cls, list | tuple):
+        return [len(value), *spaced(value, _MOST_ITEMS)]
+    if issubclass(cls, np.ndarray):
+        return [value.size, *spaced(value.reshape(-1), _MOST_ITEMS)]
+    if issubclass(cls, set | frozenset):  # Their order differs between processes.
+        return [len(value), sum(map(digest, value)) if len(value) <= _MOST_ITEMS else 0]
+    return attributes(value).values()
+
+
+def digest(value: Any) -> int:
+    digester = _Digester()
+    digester.add(value, 0)
+    return digester.hash.intdigest()

@@ -1,0 +1,31 @@
+"""A worker's own memory, and how much of it is copies of pages that it shared with its parent."""
+
+import time
+
+import psutil
+
+#: The kernel walks every page for this figure, so the next look waits this many times as long as the last one took.
+_THRIFT = 200
+
+
+class MemoryWatch:
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._due = 0.0
+        self._inherited = self._look()[1]
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due
+
+    def _look(self) -> tuple[int, int]:
+        """The bytes that are this process's alone, and the anonymous ones that it still shares."""
+        start = time.thread_time()
+        info = self._process.memory_full_info()
+        self._due = time.monotonic() + _THRIFT * (time.thread_time() - start)
+        return info.uss, info.rss - getattr(info, "shared", 0) - info.uss
+
+    def measure(self) -> tuple[int, int]:
+        """The bytes that are its own, and those of them that were shared at the start."""
+        own, inherited = self._look()
+        return own, max(self._inherited - inherited, 0)

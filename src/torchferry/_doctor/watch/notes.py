@@ -1,0 +1,89 @@
+"""Writing to this process's journal. No failure of the doctor's may reach the program."""
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Iterator
+from types import FrameType
+
+from torchferry._doctor import entry
+from torchferry._doctor.journal import Journal
+from torchferry._doctor.records import Gap, Record, Repair, Stack
+from torchferry._errors import is_library_file
+
+#: Distinct repairs and gaps that one process reports.
+_MOST_REMARKS = 200
+_NEVER_THE_PROGRAM = sys.stdlib_module_names | {"torch", "torchferry", "lightning", "pytorch_lightning", "accelerate"}
+
+_remarks: set[tuple[str, str]] = set()
+
+
+@functools.cache
+def _journal(_pid: int) -> Journal:
+    return Journal(entry.folder().new_journal())
+
+
+@functools.cache
+def _complain(reason: str) -> None:
+    print(f"torchferry: the doctor cannot keep its notes ({reason}), so its report will have gaps.", file=sys.stderr)
+
+
+def save(record: Record) -> None:
+    try:
+        _journal(os.getpid()).save(record)
+    except OSError as error:
+        _complain(error.strerror)
+
+
+def _is_new(kind: str, text: str) -> bool:
+    if is_new := (kind, text) not in _remarks and len(_remarks) < _MOST_REMARKS and not entry.folder().is_full():
+        _remarks.add((kind, text))
+    return is_new
+
+
+def note_repair(kind: str, detail: str) -> None:
+    if _is_new(kind, detail):
+        save(Repair(os.getpid(), kind, detail, next(iter(user_stack()), "")))
+
+
+@contextlib.contextmanager
+def looking_at(what: str) -> Iterator[None]:
+    """For code that touches the user's objects, which may raise anything."""
+    try:
+        yield
+    except Exception as error:
+        if _is_new("gap", what):
+            save(Gap(os.getpid(), f"Could not look at {what}: {type(error).__name__}: {error}"))
+
+
+@functools.lru_cache(maxsize=4096)
+def is_users(path: str) -> bool:
+    return not is_library_file(path)
+
+
+def frames(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def place(frame: FrameType) -> str:
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def user_stack() -> Stack:
+    """The user's frames. For a program that is itself installed, those outside torch, torchferry and Python."""
+    stack = []
+    for frame in frames(sys._getframe()):
+        if frame.f_code.co_name == "_bootstrap":  # Beyond it lie the frames of the process that forked this one.
+            break
+        stack.append(frame)
+    own = [frame for frame in stack if is_users(frame.f_code.co_filename)]
+    if not any(frame.f_code.co_filename.endswith(".py") for frame in own):  # At most a console script.
+        own = [frame for frame in stack if _package(frame) not in _NEVER_THE_PROGRAM]
+    return tuple(map(place, own))
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]

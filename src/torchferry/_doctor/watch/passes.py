@@ -1,0 +1,173 @@
+"""In a rank: each pass over a loader, with the time that the loop waits and works."""
+
+import collections
+import contextlib
+import functools
+import multiprocessing
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from torchferry import _torch_private as private
+from torchferry._doctor import entry, stopping
+from torchferry._doctor.records import Pass, Progress, Sampling, Stack, Wait
+from torchferry._doctor.watch import samplers
+from torchferry._doctor.watch.activity import marks
+from torchferry._doctor.watch.notes import looking_at, save, user_stack
+from torchferry._doctor.watch.origins import origin_of
+from torchferry._doctor.watch.state import look_into
+from torchferry._loader.iterator import LoaderIterator
+from torchferry._loader.options import options_of
+from torchferry._loader.stats import stats_of
+from torchferry._loader.worker import WorkerProcess
+
+#: Batches of a pass that get a place on the timeline.
+_MOST_SPANS = 200
+
+_delivered: collections.Counter[tuple[int, Stack]] = collections.Counter()
+_thread = threading.local()
+
+
+def pass_under_way() -> "PassWatch | None":
+    """The pass for which this thread is getting a batch. A forked worker inherits one that is not its own."""
+    watch: PassWatch | None = getattr(_thread, "watch", None)
+    return watch if watch and watch.record.pid == os.getpid() else None
+
+
+@functools.cache
+def _limit() -> int | None:
+    return entry.folder().limit()
+
+
+def _rank_and_world_size() -> tuple[int, int]:
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    return (int(rank), int(size)) if rank.isdecimal() and size.isdecimal() else (0, 1)
+
+
+def _describe(loader: Any) -> Pass:
+    rank, world_size = _rank_and_world_size()
+    dataset, is_stream = loader.dataset, private.is_stream(loader)
+    record = Pass(
+        pid=os.getpid(),
+        start=time.monotonic(),
+        rank=rank,
+        world_size=world_size,
+        origin=origin_of(loader),
+        loop=user_stack(),
+        dataset=type(dataset).__qualname__,
+        length=None,
+        is_stream=is_stream,
+        num_workers=loader.num_workers,
+        is_persistent=bool(loader.persistent_workers),
+        is_distributed=options_of(loader).distributed,
+        has_worker_init=loader.worker_init_fn is not None,
+        sampling=Sampling(),
+    )
+    with looking_at(f"the sampler of {record.dataset}"):
+        with contextlib.suppress(TypeError, NotImplementedError):  # It has no length.
+            record.length = None if is_stream else len(dataset)
+        if not record.is_distributed:
+            record.sampling = samplers.describe(loader, is_stream, record.length)
+    if record.is_persistent or world_size > 1:
+        with looking_at(f"the attributes of {record.dataset}"):
+            state = look_into(dataset, loader.collate_fn)
+            record.state, record.holds_samples = state.digests, record.length in state.lengths
+    return record
+
+
+class PassWatch:
+    def __init__(self, loader: Any) -> None:
+        self.record = record = _describe(loader)
+        # Not by get_worker_info(), which would make a stream that holds this loader seem to shard itself.
+        self._is_in_worker = isinstance(multiprocessing.current_process(), WorkerProcess)
+        self.is_recorded = not self._is_in_worker and not entry.folder().is_full()
+        self._stats = stats_of(loader)
+        self._transport_before = self._stats.transport_seconds
+        self._allows_uneven = options_of(loader).uneven == "allow"
+        self._progress = Progress(record.pid, record.start, end=record.start)
+        self._backward, self._cpu = marks.backward, time.thread_time()
+        self._asker = threading.get_ident()
+
+    @contextlib.contextmanager
+    def starting(self, worker_pids: Callable[[], list[int]]) -> Iterator[None]:
+        outer, _thread.watch = getattr(_thread, "watch", None), self
+        start = time.monotonic()
+        try:
+            yield
+        finally:
+            _thread.watch = outer
+        self.record.worker_pids = worker_pids()
+        if self.is_recorded:
+            save(self.record)
+        self._waited(start, len(self.record.worker_pids))
+
+    def next_batch(self, fetch: Callable[[], Any], worker_pids: Callable[[], list[int]]) -> Any:
+        progress, start = self._progress, time.monotonic()
+        if progress.is_exhausted:
+            return fetch()
+        progress.working += start - progress.end
+        if self._asker == threading.get_ident():
+            progress.working_cpu += time.thread_time() - self._cpu
+        if torch.is_grad_enabled():
+            progress.has_grad = True
+            progress.has_backward |= marks.backward is not self._backward
+        progress.may_be_uneven = self._allows_uneven or marks.join is not None
+        self._count_towards_limit(start)
+        outer, _thread.watch = getattr(_thread, "watch", None), self
+        try:
+            batch = fetch()
+        except StopIteration:
+            progress.is_exhausted = True
+            _delivered[self.record.pid, self.record.origin] -= 1
+            raise
+        else:
+            progress.batches += 1
+            pids = worker_pids()
+            if not set(pids) <= set(self.record.worker_pids) and self.is_recorded:  # One has been replaced.
+                self.record.worker_pids = list(dict.fromkeys(self.record.worker_pids + pids))
+                save(self.record)
+            progress.workers = len(pids)
+            return batch
+        finally:
+            _thread.watch = outer
+            self._waited(start, progress.workers)
+
+    def _count_towards_limit(self, now: float) -> None:
+        key, limit = (self.record.pid, self.record.origin), _limit()
+        if limit and _delivered[key] >= limit and not self._is_in_worker:
+            self._progress.is_cut = True
+            self._waited(now, self._progress.workers)
+            stopping.wait_to_be_stopped(entry.folder(), self.record.world_size)
+        _delivered[key] += 1
+
+    def _waited(self, start: float, workers: int) -> None:
+        progress = self._progress
+        progress.end, progress.workers = time.monotonic(), workers
+        progress.waiting += progress.end - start
+        progress.transport = self._stats.transport_seconds - self._transport_before
+        if self.is_recorded:
+            save(progress)
+            if progress.batches <= _MOST_SPANS:
+                save(Wait(progress.pid, progress.start, (start, progress.end)))
+        self._backward, self._cpu, self._asker = marks.backward, time.thread_time(), threading.get_ident()
+
+
+class WatchedIterator(LoaderIterator):
+    def _worker_pids(self) -> list[int]:
+        pool = self._pool
+        return [] if pool is None else [process.handle.pid for process in pool.processes[: len(pool)]]
+
+    def start_epoch(self, loader: Any) -> None:
+        self._watch = PassWatch(loader)
+        with self._watch.starting(self._worker_pids):
+            super().start_epoch(loader)
+
+    def next_batch(self) -> Any:
+        return self._watch.next_batch(super().next_batch, self._worker_pids)

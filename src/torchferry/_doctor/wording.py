@@ -1,0 +1,57 @@
+"""Phrases that the terminal report and the page share."""
+
+import linecache
+import os
+import re
+
+from torchferry._doctor.judge.findings import count
+from torchferry._doctor.judge.profile import Profile
+
+_LONGEST_SOURCE = 100
+#: With less loading than this, the slowest samples and the hot lines are noise.
+_DETAILED_FROM_SECONDS = 0.1
+#: More repairs than these are only counted. The JSON has them all.
+MOST_REPAIRS = 10
+
+
+def printable(text: str) -> str:
+    """Users' text may hold escape sequences, line breaks and bytes that are no Unicode."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def short(text: str) -> str:
+    """With the paths inside the working directory made relative."""
+    here = os.path.join(os.getcwd(), "")
+    return text if here == os.sep else re.sub(rf"(?<!\S){re.escape(here)}", "", text)
+
+
+def source_at(location: str) -> str:
+    path, _, number = location.rpartition(":")
+    line = linecache.getline(path, int(number)).strip() if number.isdecimal() else ""
+    return line if len(line) <= _LONGEST_SOURCE else line[: _LONGEST_SOURCE - 3] + "..."
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:,.1f} s" if seconds >= 1 else f"{seconds * 1000:.{0 if seconds >= 0.01 else 1}f} ms"
+
+
+def title(profile: Profile) -> str:
+    ranks = f" over {profile.ranks} ranks" if profile.ranks > 1 else ""
+    return f"{profile.dataset}, num_workers={profile.num_workers}, {count(profile.batches, 'batch', 'batches')}{ranks}"
+
+
+def facts(profile: Profile) -> list[tuple[str, str]]:
+    """A label and a line for each. An empty label continues the one above."""
+    stages = ", ".join(f"{name} {duration(seconds)}" for name, seconds in profile.stages.items() if seconds)
+    rows = [
+        ("waiting", f"{profile.wait_share:.0%} of the loop: {duration(profile.waiting)}, against "
+         f"{duration(profile.working)} of its own work"),
+        ("loading", stages),
+    ]  # fmt: skip
+    if profile.worker_memory:
+        rows.append(("memory", f"{profile.worker_memory / 2**20:,.0f} MiB of its own a worker"))
+    if profile.stages["fetch"] + profile.stages["collate"] >= _DETAILED_FROM_SECONDS:
+        rows.append(("slowest", ", ".join(f"{name} {duration(seconds)}" for seconds, name in profile.slowest)))
+        for place, (line, share) in enumerate(profile.hot_lines):
+            rows.append(("" if place else "hot lines", f"{share:.0%} {short(line)}  {source_at(line)}"))
+    return rows
