@@ -1,19 +1,63 @@
-"""What a forked child must make its own of all that it inherits."""
+"""What a forked child must make its own of all that it inherits.
 
+This runs for each worker of each epoch. It starts from the process's descriptors and threads, which are few, and
+never from its objects, which may be millions.
+"""
+
+import functools
+import gc
+import sys
+import threading
+import weakref
+from collections.abc import Callable
 from typing import Any
 
-from torchferry._transfer import classes
+from torchferry._process.inherited_files import InheritedFiles
+from torchferry._transfer import classes, writers
+
+#: For the thread that manages each of multiprocessing's ThreadPools, that pool.
+_pools: weakref.WeakKeyDictionary[threading.Thread, list[weakref.ref[Any]]] = weakref.WeakKeyDictionary()
+
+
+def _pool_renewals() -> list[Callable[[], None]]:
+    """A pool whose threads are gone would take work and never do it."""
+    renewals: list[Callable[[], None]] = []
+    for thread in threading.enumerate():
+        target, args = getattr(thread, "_target", None), getattr(thread, "_args", ())
+        job = getattr(target, "__module__", None), getattr(target, "__name__", None)
+        if job == ("concurrent.futures.thread", "_worker") and args and (executor := args[0]()) is not None:
+            from torchferry._transfer.rules.executors import renew_executor
+
+            renewals.append(functools.partial(renew_executor, executor))
+        elif job == ("multiprocessing.pool", "_handle_workers"):
+            from torchferry._transfer.rules.thread_pools import renew_thread_pool
+
+            renewals += [functools.partial(renew_thread_pool, pool) for pool in _pools_managed_by(thread)]
+    return renewals
+
+
+def _pools_managed_by(thread: threading.Thread) -> list[Any]:
+    if thread not in _pools:
+        cls = sys.modules["multiprocessing.pool"].ThreadPool
+        pools = [obj for obj in gc.get_referrers(cls, *cls.__subclasses__()) if issubclass(type(obj), cls)]
+        _pools[thread] = [weakref.ref(pool) for pool in pools if getattr(pool, "_worker_handler", None) is thread]
+    return [pool for reference in _pools[thread] if (pool := reference()) is not None]
 
 
 class Inheritance:
     """Made in the parent just before the fork. `content` is what the child is started for."""
 
     def __init__(self, content: Any) -> None:
-        self._content = content
+        self._files = InheritedFiles(content)
+        self._renewals = _pool_renewals()
 
     def adopt(self) -> None:
         """In the child, before any user code."""
         classes.freeze_inheritance()
+        self._files.adopt()
+        for renew in self._renewals:
+            renew()
 
     def finish(self) -> None:
         """In the child, just before it exits."""
+        writers.flush_all_streams()

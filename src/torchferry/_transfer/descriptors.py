@@ -40,6 +40,21 @@ def flags_of(fd: int) -> int:
     return fcntl.fcntl(fd, fcntl.F_GETFL) & kept
 
 
+def is_read_only(fd: int) -> bool:
+    return flags_of(fd) & os.O_ACCMODE == os.O_RDONLY
+
+
+def _open_files() -> list[tuple[int, str]]:
+    import psutil
+
+    return [(file.fd, file.path) for file in psutil.Process().open_files()]
+
+
+def known_names() -> dict[int, str]:
+    """Hints for many calls of `path_of`, on systems where each would otherwise list all open files."""
+    return {} if _platform.LINUX or sys.platform == "darwin" else dict(_open_files())
+
+
 def _names(fd: int, hint: object) -> Iterator[str]:
     if isinstance(hint, str | bytes | os.PathLike):
         yield os.path.abspath(os.fsdecode(hint))
@@ -50,9 +65,7 @@ def _names(fd: int, hint: object) -> Iterator[str]:
 
         yield os.fsdecode(fcntl.fcntl(fd, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
     else:
-        import psutil
-
-        yield from (file.path for file in psutil.Process().open_files() if file.fd in (fd, -1))
+        yield from (path for number, path in _open_files() if number in (fd, -1))  # Windows gives no numbers.
 
 
 def path_of(fd: int, hint: object = None) -> str | None:
@@ -66,12 +79,13 @@ def path_of(fd: int, hint: object = None) -> str | None:
 
 
 def find_descriptor(path: str) -> int | None:
-    """A descriptor that this process has for the file at `path`, for libraries that do not show theirs."""
+    """A descriptor for the file at `path`, writable if any is. For libraries that do not show theirs."""
     try:
         wanted = os.stat(path)
     except OSError:
         return None
-    return next((fd for fd, status in open_descriptors() if os.path.samestat(status, wanted)), None)
+    found = [fd for fd, status in open_descriptors() if os.path.samestat(status, wanted)]
+    return min(found, key=is_read_only, default=None)
 
 
 def take_own_position(fd: int, position: int, path: str | None = None) -> None:

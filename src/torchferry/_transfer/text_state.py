@@ -69,7 +69,8 @@ def position_of(text: io.TextIOWrapper) -> int:
     except OSError:
         if codecs.lookup(text.encoding).name.startswith(_SHIFTING_ENCODINGS):
             raise CannotTravel(f"its position in {text.encoding} is unknown during iteration", _USE_READLINE) from None
-    decoder, buffer = _decoder_of(text), text.buffer
+    decoder = _decoder_of(text)
+    buffer: Any = text.buffer
     ahead, state, end = _take_decoded(text), decoder.getstate(), buffer.tell()
     flags = state[1] & ~_PENDING_RETURN if isinstance(decoder, io.IncrementalNewlineDecoder) else state[1]
     start = buffer.seek(max(0, end - 2 * text._CHUNK_SIZE))  # type: ignore[attr-defined]

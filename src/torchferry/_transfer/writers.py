@@ -7,6 +7,7 @@ reads wants a position of its own, and gets it at that moment, without moving an
 import atexit
 import contextlib
 import functools
+import gc
 import io
 import os
 import weakref
@@ -76,6 +77,11 @@ def own_attributes(file: Any) -> dict[str, Any]:
     return {name: value for name, value in vars(file).items() if name not in _OVERRIDDEN}
 
 
+def buffer_size(buffer: Any) -> int:
+    size: int = buffer.__sizeof__() - type(buffer).__basicsize__
+    return size
+
+
 def keep_flushed(file: Any) -> None:
     _buffers.add(file)
 
@@ -86,3 +92,12 @@ def flush_writers() -> None:
     for file in list(_buffers) if _buffers else ():
         with contextlib.suppress(ValueError):  # Closed or detached.
             file.flush()
+
+
+def flush_all_streams() -> None:
+    """Before an exit that finalizes nothing. What a fork inherited is frozen, so only its own objects are visited."""
+    flush_writers()
+    for obj in gc.get_objects():
+        if issubclass(type(obj), io.IOBase):
+            with contextlib.suppress(OSError, ValueError):  # Closed already, or not for writing.
+                obj.flush()

@@ -78,11 +78,6 @@ def _reduce_raw(raw: io.FileIO) -> Any:
     return _adopt, (descriptor, raw.mode, raw.tell() if has_position else None), attributes
 
 
-def buffer_size(buffer: Any) -> int:
-    size: int = buffer.__sizeof__() - type(buffer).__basicsize__
-    return size
-
-
 def _buffered(cls: type, raw: Any, size: int, position: int | None) -> Any:
     buffer = cls(raw, size)
     if buffer.writable():
@@ -100,7 +95,7 @@ def _reduce_buffered(buffer: Any) -> Any:
         position = buffer.tell()
     else:
         raise CannotTravel("it is a stream that can be read only once", _STREAM_REMEDY)
-    return _buffered, (type(buffer), buffer.raw, buffer_size(buffer), position), vars(buffer) or None
+    return _buffered, (type(buffer), buffer.raw, writers.buffer_size(buffer), position), vars(buffer) or None
 
 
 def _text(buffer: Any, options: dict[str, Any], position: int | None) -> io.TextIOWrapper:

@@ -1,0 +1,12 @@
+"""gzip files."""
+
+import gzip
+from typing import Any
+
+from torchferry._transfer.compression import reduce_compressed
+from torchferry._transfer.registry import rule
+
+
+@rule(gzip.GzipFile)
+def reduce_gzip(file: gzip.GzipFile) -> Any:
+    return reduce_compressed(file, gzip.GzipFile, file.fileobj)
