@@ -23,6 +23,7 @@ from torchferry._loader.watching import watched
 from torchferry._process import channel
 from torchferry._process.children import Child
 from torchferry._process.failures import Failure
+from torchferry._transfer.writers import flush_writers
 
 
 class WorkerProcess(Child):
@@ -94,6 +95,7 @@ class _Worker:
                 self._supply.take_back(message.freed, message.retired)
                 with self._logbook.tracing(message.number) if message.traced else contextlib.nullcontext():
                     reply = self._answer(message)
+                flush_writers()
                 self._logbook.note(IDLE)
                 self._channel.send(reply)
             elif isinstance(message, Begin):

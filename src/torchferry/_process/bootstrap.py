@@ -1,11 +1,9 @@
 """The life of a child that is not a fork of its parent, from its first descriptor to its exit."""
 
 import atexit
-import contextlib
 import ctypes
 import dataclasses
 import gc
-import io
 import multiprocessing.process
 import multiprocessing.spawn
 import os
@@ -18,6 +16,7 @@ from torchferry import _platform
 from torchferry._process import channel
 from torchferry._transfer import model_state
 from torchferry._transfer.parcel import Label, open_parcel
+from torchferry._transfer.writers import flush_all_streams
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,10 +78,7 @@ def _exit_quickly(code: int) -> NoReturn:
     """Do what a program can notice of an interpreter's exit, without the slow dismantling of torch."""
     atexit._run_exitfuncs()
     vars(sys.modules["__main__"]).clear()
-    for obj in gc.get_objects():  # Only what this child made: the server's objects are frozen.
-        if issubclass(type(obj), io.IOBase):
-            with contextlib.suppress(OSError, ValueError):  # Closed already, or not for writing.
-                obj.flush()
+    flush_all_streams()
     gc.collect()
     util._flush_std_streams()  # type: ignore[attr-defined]
     ctypes.CDLL(None).fflush(None)
