@@ -1,0 +1,22 @@
+"""Run one training script twice: under plain Python, where it fails, and under `torchferry run`, where it trains."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).parent
+
+
+def main():
+    print("$ python train_digits.py", flush=True)
+    plain = subprocess.run([sys.executable, "train_digits.py"], cwd=HERE, stderr=subprocess.PIPE, text=True)
+    if plain.returncode == 0:
+        sys.exit("The script was expected to fail under plain Python. Is this shell already under torchferry?")
+    print(f"...\n{plain.stderr.splitlines()[-1]}\n")
+
+    print("$ torchferry run train_digits.py", flush=True)
+    sys.exit(subprocess.call([sys.executable, "-m", "torchferry", "run", "train_digits.py"], cwd=HERE))
+
+
+if __name__ == "__main__":
+    main()
