@@ -10,6 +10,7 @@ import torch.utils.data
 from torchferry import _torch_private as private
 from torchferry._collate.batching import collate
 from torchferry._loader import progress
+from torchferry._loader.accelerate_prepare import watch_accelerate
 from torchferry._loader.course import stream_deal
 from torchferry._loader.iterator import make_iterator
 from torchferry._loader.options import HasOptions, options_of
@@ -18,6 +19,8 @@ from torchferry._loader.shared_order import Source
 from torchferry._loader.stats import stats_of
 
 T_co = TypeVar("T_co", covariant=True)
+
+watch_accelerate()
 
 
 class DataLoader(torch.utils.data.DataLoader[T_co], HasOptions):
