@@ -5,10 +5,18 @@ BIN := $(VENV)/bin
 # The two variables let DeepSpeed install without CUDA or a compiler.
 INSTALL := DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(BIN)/pip install --quiet $(TORCH)
 
-.PHONY: test lint demo bench
+.PHONY: test test-stack test-install lint demo bench
 
 test: lint $(VENV)/frameworks.stamp
 	$(BIN)/pytest -n 2 -q
+
+# The launchers and examples, with the slow tests that `make test` leaves out. One downloads a small model.
+test-stack: $(VENV)/frameworks.stamp
+	$(BIN)/pytest -q -m "" tests/stack -k "not empty_environment"
+
+# Installs torch and torchferry into an empty environment.
+test-install: $(VENV)/dev.stamp
+	$(BIN)/pytest -q -m slow tests/stack/test_installation.py
 
 lint: $(VENV)/frameworks.stamp
 	$(BIN)/ruff check .
