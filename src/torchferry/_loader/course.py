@@ -9,7 +9,7 @@ from torchferry import _torch_private as private
 from torchferry._loader import generators
 from torchferry._loader.dealing import Deal
 from torchferry._loader.digests import differ_wholly
-from torchferry._loader.epochs import Cursor, Delivery, StreamEpoch
+from torchferry._loader.epochs import Delivery, StreamEpoch
 from torchferry._loader.orders import SamplerOrder
 from torchferry._loader.peers import Peers, rank_and_size
 from torchferry._loader.progress import Mark, Progress
@@ -98,19 +98,14 @@ class Course:
         return Begin(seed, self._mark.epoch, self._rank, self._ranks, self._distributed, self._reseed, bookmarks=True)
 
     def stream_epoch(self, delivery: Delivery, begin: Begin) -> StreamEpoch | SharedStreamEpoch:
-        workers, mark = len(delivery.readers), self._mark
-        begins = [begin] * workers
-        place = self._rank if self._distributed else 0
-        previous = mark.previous if self._is_loaded and self._keeps_stream else None
-        if (
-            previous
-            and len(previous) == (self._ranks if self._distributed else 1)
-            and len(previous[place].bookmarks) == workers
-        ):
-            begins = [begin._replace(previous=bookmark.snapshot) for bookmark in previous[place].bookmarks]
+        mark, place, ranks = self._mark, *((self._rank, self._ranks) if self._distributed else (0, 1))
+        cursors = mark.position["cursors"] if mark.position else mark.starts if self._keeps_stream else None
+        fits = cursors and len(cursors) == ranks and cursors[place].fits(len(delivery.readers))
+        cursor = cursors[place] if cursors and fits else None
+        begin = begin._replace(catches_up=self._is_loaded)
         if self._distributed:
-            return SharedStreamEpoch(delivery, begins, self._deal, self._peers, mark.position or None)
-        return StreamEpoch(delivery, begins, mark.position and _fitted(mark.position["cursors"][0], workers))
+            return SharedStreamEpoch(delivery, begin, cursor, self._deal, self._peers, mark.position)
+        return StreamEpoch(delivery, begin, cursor)
 
     def advance(self, epoch: Any) -> None:
         """The user was given a batch, or the error in its place."""
@@ -134,11 +129,3 @@ class Course:
         self._mark = mark
         if self._iterator == self._progress.iterators:
             self._progress.move(mark)
-
-
-def _fitted(cursor: Cursor, workers: int) -> Cursor:
-    """A stream that one worker reads alone can go on with any number of workers."""
-    if len(cursor.bookmarks) == workers:
-        return cursor
-    idle = cursor.bookmarks[0]._replace(ended=True, snapshot=None)
-    return Cursor((cursor.bookmarks[0], *[idle] * (workers - 1)), 0, cursor.role)

@@ -29,7 +29,7 @@ class _ContentPickler(pickle.Pickler):
             dense = (
                 obj.detach().cpu().to_dense().resolve_conj().reshape(-1).clone(memory_format=torch.contiguous_format)
             )
-            return str(obj.dtype), tuple(obj.shape), hashlib.blake2b(dense.view(torch.uint8).numpy()).digest()
+            return str(obj.dtype), tuple(obj.shape), hashlib.blake2b(dense.view(torch.uint8).numpy().data).digest()
         if type(obj) is np.ndarray and not obj.dtype.hasobject:
             return str(obj.dtype), obj.shape, hashlib.blake2b(obj.tobytes()).digest()
         if isinstance(obj, set | frozenset):  # Their order depends on the process's hash seed.

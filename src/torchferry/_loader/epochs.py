@@ -24,6 +24,7 @@ from torchferry._process.failures import Failure
 
 #: Batches on the device beside the one in use. Each costs device memory.
 _STAGED_AHEAD = 2
+_ALONE = Role(splits_workers=False)
 
 
 class Delivery(NamedTuple):
@@ -127,24 +128,31 @@ class Cursor(NamedTuple):
     #: None until the first batches have been compared.
     role: Role | None = None
 
+    def next_epoch(self, distributed: bool) -> "Cursor":
+        stays_alone = self.role == _ALONE and not distributed
+        return Cursor(tuple(mark.next_epoch() for mark in self.bookmarks), role=_ALONE if stays_alone else None)
+
+    def fits(self, workers: int) -> bool:
+        return len(self.bookmarks) == workers or (self.role == _ALONE and len(self.bookmarks) == 1)
+
 
 class StreamEpoch(_Epoch):
     """Until it has a role, no worker reads past its first batch: it may yet be told that it is alone."""
 
-    def __init__(self, delivery: Delivery, begins: Sequence[Begin], cursor: Cursor | None = None) -> None:
+    def __init__(self, delivery: Delivery, begin: Begin, cursor: Cursor | None = None) -> None:
         super().__init__(delivery)
+        if cursor and cursor.role == _ALONE and not begin.distributed:
+            self._readers.keep_one_worker()
         workers = len(self._readers)
-        self.cursor = cursor or Cursor((Bookmark(),) * workers)
+        self.cursor = cursor or Cursor((Bookmark(),) * workers, role=_ALONE if self._readers.is_cut_to_one else None)
         self._offer_check = OfferCheck()
         #: For a caller that compares them with other ranks'.
         self.offers: list[Offer] = []
         self.tallies = [(0, 0, False)] * workers
         self.request = next(self._indices)
         role = self.cursor.role
-        marks = self.cursor.bookmarks
-        self._readers.begin_epoch(
-            [begin._replace(resume=mark, role=role) for begin, mark in zip(begins, marks, strict=True)]
-        )
+        self._readers.begin_epoch([begin._replace(bookmark=mark, role=role) for mark in self.cursor.bookmarks])
+        self._keeps_bookmarks = begin.bookmarks
         self._firsts: list[Job] = []
         if role is None:
             self._firsts = [self._submit(worker_id) for worker_id in range(workers)]
@@ -168,10 +176,15 @@ class StreamEpoch(_Epoch):
 
     def assign(self, role: Role, idle: Sequence[int]) -> list[Job]:
         """Let the workers read on, except the idle ones, whose first jobs are returned."""
+        marks = list(self.cursor.bookmarks)
+        opening = self.first_batch(0) if self._keeps_bookmarks else None
+        if opening and opening.generators:  # A checkpoint needs every reader's, also before its batch is consumed.
+            marks = [mark.starting(self.first_batch(worker_id)) for worker_id, mark in enumerate(marks)]
+        for worker_id in idle:
+            marks[worker_id] = Bookmark(ended=True)
         firsts, self._firsts = self._firsts, []
         consumed = [job.worker_id for job in firsts if job not in self._jobs]
-        marks = tuple(mark._replace(ended=True) if w in idle else mark for w, mark in enumerate(self.cursor.bookmarks))
-        self.cursor = Cursor(marks, self.cursor.turn, role)
+        self.cursor = Cursor(tuple(marks), self.cursor.turn, role)
         self._readers.assign(role)
         self._jobs = collections.deque(job for job in self._jobs if job.worker_id not in idle)
         for worker_id in self._reading([job.worker_id for job in firsts] * (self._prefetch - 1) + consumed):
@@ -190,9 +203,9 @@ class StreamEpoch(_Epoch):
         if verdict is None:
             return
         if repeats.act_on(verdict, self._recipe.dataset, workers, self._recipe.worker_init_fn is not None):
-            self.assign(Role(splits_workers=False), idle=range(1, workers))
-            assert isinstance(self._readers, WorkerPool), "only workers repeat each other"
+            self.assign(_ALONE, idle=range(1, workers))
             self._readers.keep_one_worker()
+            self.cursor = Cursor(self.cursor.bookmarks[:1], 0, _ALONE)
         else:
             self.assign(Role(), idle=())
 
@@ -216,7 +229,7 @@ class StreamEpoch(_Epoch):
 
     def _note(self, job: Job) -> None:
         marks = list(self.cursor.bookmarks)
-        marks[job.worker_id] = marks[job.worker_id].after(job.notes, job.outcome is None)
+        marks[job.worker_id] = marks[job.worker_id].after(job.notes, job.outcome is not None)
         self.cursor = Cursor(tuple(marks), (job.worker_id + 1) % len(marks), self.cursor.role)
         if job.notes:
             self.tallies[job.worker_id] = job.notes.tally

@@ -64,7 +64,7 @@ class LoaderIterator(private.BaseIterator):
                 LocalReader(_recipe(loader), self._stats), self.indices, 1, True, self._mover, self._stats
             )
         else:
-            fetcher = watched(Fetcher)(_recipe(loader), course and begin)
+            fetcher = watched(Fetcher)(_recipe(loader), begin if course else None)
             self._epoch = LocalEpoch(fetcher, self.indices, self._mover, self._stats)
             return
         if not private.is_stream(loader):
@@ -72,7 +72,7 @@ class LoaderIterator(private.BaseIterator):
         elif course:
             self._epoch = course.stream_epoch(delivery, begin)
         else:
-            self._epoch = StreamEpoch(delivery, [begin] * len(delivery.readers))
+            self._epoch = StreamEpoch(delivery, begin)
 
     def _set_up(self, loader: Any, sampler: Any) -> None:
         course = self._course

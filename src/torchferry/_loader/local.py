@@ -64,11 +64,16 @@ class Made:
 class LocalReader:
     """Stands in for a pool of one worker, for a stream whose notes are wanted. A job is done when it is waited for."""
 
+    is_cut_to_one = False
+
     def __init__(self, recipe: Recipe, stats: Stats) -> None:
         self.recipe, self._stats = recipe, stats
 
     def __len__(self) -> int:
         return 1
+
+    def keep_one_worker(self) -> None:
+        pass
 
     def begin_epoch(self, begins: Sequence[Begin]) -> None:
         self._fetcher = watched(Fetcher)(self.recipe, begins[0])

@@ -22,7 +22,7 @@ from typing import Any
 from torchferry._errors import repaired, warn, warn_once
 from torchferry._loader import explanations
 from torchferry._loader.logbook import STARTING, Logbook
-from torchferry._loader.protocol import Begin, Bookmark, NewSlab, Notes, Packed, Reply, Role, Task
+from torchferry._loader.protocol import Begin, NewSlab, Notes, Packed, Reply, Role, Task
 from torchferry._loader.recipe import Recipe
 from torchferry._loader.slabs import SlabWindow
 from torchferry._loader.stats import Stats
@@ -148,6 +148,10 @@ class WorkerPool:
             seat.begin = seat.begin and seat.begin._replace(role=role)
             seat.channel.post(role)
 
+    @property
+    def is_cut_to_one(self) -> bool:
+        return len(self._seats) < self._workers
+
     def keep_one_worker(self) -> None:
         while len(self._seats) > 1:
             self._stop(self._seats.pop(), time.monotonic() + _CLOSE_SECONDS)
@@ -220,9 +224,7 @@ class WorkerPool:
         job.done, job.notes = True, message.notes
         seat.answered += 1
         if message.notes and seat.begin:
-            seat.begin = seat.begin._replace(
-                resume=(seat.begin.resume or Bookmark()).after(message.notes, outcome is None)
-            )
+            seat.begin = seat.begin._replace(bookmark=seat.begin.bookmark.after(message.notes, outcome is not None))
         self._stats.fetch_seconds += message.seconds[0]
         self._stats.collate_seconds += message.seconds[1]
         self._stats.transport_seconds += message.seconds[2]
@@ -267,7 +269,7 @@ class WorkerPool:
             self.close(patience=0)
             raise
         if old.begin:
-            seat.start_epoch(old.begin)
+            seat.start_epoch(old.begin._replace(catches_up=True))
         for job in old.jobs:
             seat.post(job)
         self._stats.restarts += 1

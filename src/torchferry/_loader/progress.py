@@ -21,6 +21,7 @@ from torchferry._transfer.messages import dump_copy
 
 VERSION = 1
 _FORMAT = "torchferry.DataLoader"
+_SNAPSHOTS = ("snapshot", "earlier")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,15 +31,15 @@ class Mark:
     seed: int | None = None
     #: None at the start of the epoch.
     position: dict[str, Any] | None = None
-    #: At the start of an epoch: a stream's cursors at the last batch of the one before.
-    previous: list[Cursor] | None = None
+    #: At the start of an epoch: the cursors that a stream which lives on between epochs starts from.
+    starts: list[Cursor] | None = None
     batches: int = 0
     #: The rank that took it.
     rank: int = 0
 
     def next_epoch(self, distributed: bool) -> "Mark":
-        previous = self.position and self.position.get("cursors")
-        return Mark(self.epoch + 1, self.seed if distributed else None, None, previous or None, 0, self.rank)
+        starts = [cursor.next_epoch(distributed) for cursor in (self.position or {}).get("cursors", ())]
+        return Mark(self.epoch + 1, self.seed if distributed else None, None, starts, 0, self.rank)
 
 
 @dataclasses.dataclass
@@ -60,7 +61,7 @@ class Progress:
         """Where a new iterator starts. One that was broken off is not taken up, as in torch."""
         self.iterators += 1
         if self.mark.position is not None and not self.is_loaded:
-            self.mark = self.earlier = dataclasses.replace(self.mark.next_epoch(distributed), previous=None)
+            self.mark = self.earlier = dataclasses.replace(self.mark.next_epoch(distributed), starts=None)
         return self.mark
 
     def move(self, mark: Mark) -> None:
@@ -77,23 +78,17 @@ class Progress:
 
 
 def _plain_cursor(cursor: Cursor) -> dict[str, Any]:
-    bookmarks = [
-        mark._asdict()
-        | {"snapshot": mark.snapshot and pickle.loads(mark.snapshot), "digest": mark.digest and mark.digest.hex()}
-        for mark in cursor.bookmarks
-    ]
+    bookmarks = [mark._asdict() | {"digest": mark.digest and mark.digest.hex()} for mark in cursor.bookmarks]
+    for mark in bookmarks:
+        mark.update({name: pickle.loads(mark[name]) for name in _SNAPSHOTS if mark[name]})
     return {"bookmarks": bookmarks, "turn": cursor.turn, "role": cursor.role and list(cursor.role[:2])}
 
 
 def _cursor(plain: Mapping[str, Any]) -> Cursor:
-    bookmarks = (
-        Bookmark(**mark)._replace(
-            snapshot=mark["snapshot"] and dump_copy(mark["snapshot"], "state"),
-            digest=mark["digest"] and bytes.fromhex(mark["digest"]),
-        )
-        for mark in plain["bookmarks"]
-    )
-    return Cursor(tuple(bookmarks), plain["turn"], plain["role"] and Role(*plain["role"]))
+    bookmarks = [mark | {"digest": mark["digest"] and bytes.fromhex(mark["digest"])} for mark in plain["bookmarks"]]
+    for mark in bookmarks:
+        mark.update({name: dump_copy(mark[name], "state") for name in _SNAPSHOTS if mark[name]})
+    return Cursor(tuple(Bookmark(**mark) for mark in bookmarks), plain["turn"], plain["role"] and Role(*plain["role"]))
 
 
 def _converted(position: Any, convert: Any) -> Any:
@@ -121,7 +116,7 @@ def save(loader: Any, progress: Progress, mark: Mark) -> dict[str, Any]:
         "seed": mark.seed,
         "batches": mark.batches,
         "position": _converted(mark.position, _plain_cursor),
-        "previous": mark.previous and [_plain_cursor(cursor) for cursor in mark.previous],
+        "starts": [_plain_cursor(cursor) for cursor in mark.starts or ()],
         "generators": generators.get_states(sampler_generators(loader)) if between_epochs else {},
     }
     return copy.deepcopy(state)
@@ -140,7 +135,8 @@ def _check_dataset(saved: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
 
 
 def _check_settings(state: Mapping[str, Any], loader: Any) -> None:
-    saved, ours = {"distributed": state["distributed"]}, {"distributed": bool(loader.distributed)}
+    saved = {"distributed": state["distributed"]}
+    ours: dict[str, Any] = {"distributed": bool(loader.distributed)}
     position = state["position"]
     if position and "samples" not in position:
         saved["batch_size"], ours["batch_size"] = state["batch_size"], _batch_size(loader)
@@ -175,11 +171,11 @@ def load(loader: Any, progress: Progress, state: Mapping[str, Any]) -> None:
     if loader.distributed or state["rank"] == rank_and_size()[0]:
         _check_dataset(state["dataset"], ours)
     _check_settings(state, loader)
-    previous = state["previous"] and [_cursor(cursor) for cursor in state["previous"]]
+    starts = [_cursor(cursor) for cursor in state["starts"]]
     position = _converted(state["position"], _cursor)
     generators.set_states(sampler_generators(loader), state["generators"])
     progress.mark = progress.earlier = Mark(
-        state["epoch"], state["seed"], position, previous, state["batches"], state["rank"]
+        state["epoch"], state["seed"], position, starts, state["batches"], state["rank"]
     )
     progress.is_loaded = True
     progress.iterators += 1

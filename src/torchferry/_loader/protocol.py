@@ -36,16 +36,34 @@ class Bookmark(NamedTuple):
 
     batches: int = 0
     ended: bool = False
-    #: The pickled state of a stream that has `state_dict`.
+    #: The pickled state of a stream that has `state_dict`. Never from past its end, where streams start over.
     snapshot: bytes | None = None
+    is_stateful: bool = False
+    #: Of its first batch.
     digest: bytes | None = None
     generators: dict[str, Any] | None = None
+    #: The way to this epoch's start, for a stream that lives on between epochs: load `earlier`, if there is one, then
+    #: read to the end `passes` times. So it does what it does there, such as counting the epoch.
+    earlier: bytes | None = None
+    passes: int = 0
 
-    def after(self, notes: "Notes | None", ended: bool) -> "Bookmark":
-        if ended or notes is None:  # No notes come from a reader that could not begin.
-            return self._replace(ended=ended)
-        start = notes.first or self
-        return Bookmark(self.batches + 1, False, notes.snapshot, start.digest, start.generators)
+    def starting(self, first: FirstBatch | None) -> "Bookmark":
+        if first is None or self.generators is not None:
+            return self
+        return self._replace(digest=first.digest, generators=first.generators)
+
+    def after(self, notes: "Notes | None", has_batch: bool) -> "Bookmark":
+        if notes is None:  # The reader could not begin.
+            return self
+        snapshot = self.snapshot if notes.ended else notes.snapshot
+        return self.starting(notes.first)._replace(
+            batches=self.batches + has_batch, ended=notes.ended, snapshot=snapshot, is_stateful=bool(notes.snapshot)
+        )
+
+    def next_epoch(self) -> "Bookmark":
+        if self.snapshot:
+            return Bookmark(earlier=self.snapshot, passes=1)
+        return Bookmark(earlier=self.earlier, passes=self.passes + 1) if self.is_stateful else Bookmark()
 
 
 class Begin(NamedTuple):
@@ -60,11 +78,11 @@ class Begin(NamedTuple):
     reseed: bool = False
     #: Take the notes that bookmarks need.
     bookmarks: bool = False
-    #: Go on from here, in this role.
-    resume: Bookmark | None = None
+    #: Where the reader is to be. A reader that was not there when the bookmark was made has to catch up.
+    bookmark: Bookmark = Bookmark()
+    catches_up: bool = False
+    #: Known ahead when an epoch is resumed.
     role: Role | None = None
-    #: The snapshot at the last batch of the epoch before, which this reader did not read itself.
-    previous: bytes | None = None
 
 
 class Task(NamedTuple):
@@ -101,6 +119,7 @@ class Notes(NamedTuple):
     """Comes with each batch of a stream, and with its end."""
 
     first: FirstBatch | None
+    ended: bool
     snapshot: bytes | None
     offers: list[tuple[int, int, int]]
     #: The count and the summed digests of the records so far, and whether any two differed.

@@ -67,7 +67,7 @@ def _sort_keys(items: list[Any], digests: list[bytes]) -> list[Any]:
     return [os.fsdecode(item) for item in items] if all(isinstance(i, str | os.PathLike) for i in items) else digests
 
 
-def _deal(items: list[T], share: Share, call: int) -> list[T]:
+def _deal(items: list[Any], share: Share, call: int) -> list[Any]:
     if all(type(item) is int for item in items):
         keys, total = items, hash(tuple(sorted(items)))
     else:

@@ -45,7 +45,7 @@ class Source:
 
     def _take_over_split(self, sampler: Any) -> None:
         """torch's own split, which Lightning injects, is replaced by ours."""
-        if type(sampler) is DistributedSampler:
+        if sampler.__class__ is DistributedSampler:
             self.sampler, self.shuffles = range(len(sampler.dataset)), sampler.shuffle
         elif type(sampler).__name__ == "DistributedSamplerWrapper" and hasattr(sampler.dataset, "_sampler"):
             self.sampler = sampler.dataset._sampler
@@ -56,7 +56,7 @@ class Source:
 
 def _draw(source: Source, loader: Any, seed: int, peers: Peers) -> Any:
     sampler, count = source.sampler, len(source.sampler)
-    is_shuffle = type(sampler) is RandomSampler and not sampler.replacement and count == len(sampler.data_source)  # type: ignore[arg-type]
+    is_shuffle = type(sampler) is RandomSampler and not sampler.replacement and count == len(sampler.data_source)
     if is_shuffle or source.shuffles:
         return torch.randperm(count, generator=torch.Generator().manual_seed(seed), device="cpu").numpy()
     if type(sampler) in (SequentialSampler, range):

@@ -31,7 +31,7 @@ class Holding(NamedTuple):
     cursor: Cursor
     reads: int
     used: int
-    count: int
+    samples: int
     is_dry: bool
     #: Once it is dry: its cursor at the end of the stream.
     last: Cursor | None
@@ -55,7 +55,8 @@ class SharedStreamEpoch:
     def __init__(
         self,
         delivery: Delivery,
-        begins: Sequence[Begin],
+        begin: Begin,
+        cursor: Cursor | None,
         deal: Deal,
         peers: Peers,
         position: dict[str, Any] | None,
@@ -63,7 +64,7 @@ class SharedStreamEpoch:
         self._delivery, self._deal, self._peers = delivery, deal, peers
         self._recipe, self._name = delivery.readers.recipe, type(delivery.readers.recipe.dataset).__qualname__
         self._position = position or {}
-        self._source = StreamEpoch(delivery._replace(mover=None), begins, position and position["cursors"][peers.rank])
+        self._source = StreamEpoch(delivery._replace(mover=None), begin, cursor)
         #: For each batch read: the cursor before it, and its samples.
         self._held: collections.deque[tuple[Cursor, list[Any]]] = collections.deque()
         self._used, self._is_dry = 0, False
@@ -143,7 +144,7 @@ class SharedStreamEpoch:
             holdings = [holding for holding, _ in answers]
             self._last_cursors = [holding.last for holding in holdings if holding.last]
             self._readers = sum(not holding.is_dry for holding in holdings)
-            if not self._readers or sum(holding.count for holding in holdings) >= self._deal.horizon:
+            if not self._readers or sum(holding.samples for holding in holdings) >= self._deal.horizon:
                 return holdings
 
     def _pop(self, count: int) -> list[Any]:
@@ -152,7 +153,7 @@ class SharedStreamEpoch:
         return samples
 
     def _take(self, holdings: list[Holding], size: int) -> list[Any]:
-        rank, counts, wanted = self._peers.rank, [holding.count for holding in holdings], self._deal.shares(size)
+        rank, counts, wanted = self._peers.rank, [holding.samples for holding in holdings], self._deal.shares(size)
         moves = plan_moves(counts, wanted)
         mine = self._pop(min(counts[rank], wanted[rank]))
         outgoing = {taker: self._pop(amount) for giver, taker, amount in moves if giver == rank}
@@ -210,7 +211,7 @@ class SharedStreamEpoch:
             if self.is_over:
                 raise StopIteration
             holdings = self._pool()
-            left = sum(holding.count for holding in holdings)
+            left = sum(holding.samples for holding in holdings)
             self._deal.report_remainder(left)
             size = self._deal.step_size(left)
             samples = self._take(holdings, size) if size else []

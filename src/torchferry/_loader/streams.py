@@ -7,6 +7,7 @@ seeds of its own as soon as it is known to have its own records.
 import contextlib
 import pickle
 import types
+import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -27,6 +28,9 @@ _RANK_WORDS = {
     *("global_rank", "local_rank", "process_index", "num_processes", "num_replicas"),
 }
 EMPTY = content_digest([])
+
+#: Streams whose last iteration began from a state that we loaded.
+_resumed: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class EndOfStream(Exception):
@@ -91,7 +95,8 @@ class Stream(PlainStream):
         self._in_worker = place is not None
         rank, ranks = (begin.rank, begin.ranks) if begin.distributed else (0, 1)
         self._share = sharding.Share(worker_id * ranks + rank, workers * ranks, self._on_shard)
-        self._role, self._resume = Role(), begin.resume
+        self._role = Role()
+        self._to_skip: Bookmark | None = None
         self._looked = self._ended = self._is_resumed = False
         self._batches = 0
         self._first: FirstBatch | None = None
@@ -105,49 +110,49 @@ class Stream(PlainStream):
             private.watch_worker_info(self._on_look)
             private.change_worker_info(id=worker_id, num_workers=workers)
         with self._turn():
-            if begin.previous is not None:
-                self._finish_epoch(begin.previous)
-                self._share.calls, self._share.offers, self._looked = 0, [], False
-            self._open()
+            self._open(begin.bookmark if begin.catches_up else Bookmark())
 
-    @property
-    def knows_of_workers(self) -> bool:
-        """It has called get_worker_info() or `shard`."""
-        return self._looked or self._share.calls > 0
-
-    def _finish_epoch(self, snapshot: bytes) -> None:
-        """Do what the stream does at its end, such as counting the epoch, as the run that was saved did."""
-        self._iterate_from(snapshot)
-        while super()._take(1):
-            pass
-        self._ended = False
-
-    def _open(self) -> None:
-        begin, dataset = self._begin, self._recipe.dataset
-        for _, held in holdings.walk(dataset, "") if begin.bookmarks else ():
-            if "_starting_state_dict" in holdings.attributes(held):  # Hugging Face's would resume every later epoch.
-                held._starting_state_dict = None
-        self._settings = settings_digest(dataset) if begin.distributed else None
+    def _open(self, bookmark: Bookmark) -> None:
+        begin = self._begin
+        self._reach_start(bookmark.next_epoch() if bookmark.ended else bookmark)
+        self._settings = settings_digest(self._recipe.dataset) if begin.distributed else None
         self._seed(*(() if begin.distributed else (begin.rank, self._worker_id)))
-        resume = self._resume
-        if resume and resume.snapshot is not None:
-            self._resume, self._is_resumed, self._batches, self._ended = None, True, resume.batches, resume.ended
-            self.assume(begin.role or Role())
-            self._iterate_from(resume.snapshot)
-            return
-        self._watched = generators.GLOBAL | self._stored
-        self._ended = bool(resume and resume.ended)
-        generators.set_states(self._watched, (resume and resume.generators) or {})
-        self._before = generators.get_states(self._watched)
-        self._iterator = iter(dataset)
+        self._is_resumed = bookmark.ended or bookmark.snapshot is not None
+        if self._is_resumed:
+            self._batches, self._ended = bookmark.batches, bookmark.ended
+        else:
+            self._watched = generators.GLOBAL | self._stored
+            generators.set_states(self._watched, bookmark.generators or {})
+            self._before = generators.get_states(self._watched)
+            self._to_skip = bookmark if bookmark.batches else None
+        if begin.role and (self._is_resumed or not begin.distributed):
+            self.assume(begin.role)
+        if bookmark.ended:
+            self._iterator = iter(())
+        else:
+            self._iterate_from(bookmark.snapshot)
 
-    def _iterate_from(self, snapshot: bytes) -> None:
-        states, dataset = pickle.loads(snapshot), self._recipe.dataset
+    def _reach_start(self, bookmark: Bookmark) -> None:
+        snapshot = bookmark.earlier
+        for _ in range(bookmark.passes if bookmark.snapshot is None else 0):
+            self._iterate_from(snapshot)
+            while super()._take(1):
+                pass
+            snapshot, self._ended = None, False
+        self._share.calls, self._share.offers, self._looked = 0, [], False
+
+    def _iterate_from(self, snapshot: bytes | None) -> None:
+        states, dataset = pickle.loads(snapshot) if snapshot else {}, self._recipe.dataset
+        if _resumed.pop(id(dataset), None) is dataset:
+            for _, held in holdings.walk(dataset, ""):
+                if "_starting_state_dict" in holdings.attributes(held):  # Hugging Face's resume in every later epoch.
+                    held._starting_state_dict = None
         if "dataset" in states:
+            _resumed[id(dataset)] = dataset
             dataset.load_state_dict(states["dataset"])
         self._iterator = iter(dataset)
         if "iterator" in states:
-            self._iterator.load_state_dict(states["iterator"])  # type: ignore[attr-defined]
+            self._iterator.load_state_dict(states["iterator"])
 
     def _seed(self, *reader: int) -> None:
         parts = (self._begin.seed, self._begin.epoch, self._batches if self._is_resumed else 0, *reader)
@@ -196,8 +201,8 @@ class Stream(PlainStream):
 
     def read(self, count: int) -> Any:
         with self._turn():
-            if self._resume and self._resume.batches and not self._ended:
-                self._fast_forward(self._resume, count)
+            if self._to_skip:
+                self._fast_forward(self._to_skip, count)
             return super().read(count)
 
     def _take(self, count: int) -> list[Any]:
@@ -207,6 +212,8 @@ class Stream(PlainStream):
             self._batches += 1
         if self._batches == 1 and not self._is_resumed:
             self._first = self._describe(samples)
+            if self._begin.role and self._begin.distributed:  # At the point where the saved run was told.
+                self.assume(self._begin.role)
         if (self._batches == 1 and self._begin.distributed) or self._tally[0] < self._role.tally:
             self._count(samples)
         return samples
@@ -235,7 +242,7 @@ class Stream(PlainStream):
         return FirstBatch(self._looked, self._share.calls > 0, content_digest(samples), draws, self._settings, kept)
 
     def _fast_forward(self, bookmark: Bookmark, count: int) -> None:
-        self._resume, name = None, type(self._recipe.dataset).__qualname__
+        self._to_skip, name = None, type(self._recipe.dataset).__qualname__
         self._take(count)
         if self._first and bookmark.digest not in (None, self._first.digest):
             self._ended = True
@@ -243,7 +250,6 @@ class Stream(PlainStream):
                 f"cannot go on where {name} was: it now begins with other records, so it is another dataset or its "
                 "order cannot be reproduced. Seed its shuffle, or give it state_dict() and load_state_dict()."
             )
-        self.assume(self._begin.role or Role())
         shares_globals = not self._in_worker and not self._begin.distributed
         before = generators.get_states(generators.GLOBAL if shares_globals else {})
         for _ in range(bookmark.batches - 1):
@@ -262,7 +268,11 @@ class Stream(PlainStream):
             holders.pop("iterator", None)
         states = {name: holder.state_dict() for name, holder in holders.items() if is_stateful(holder)}
         notes = Notes(
-            self._first, dump_copy(states, "state_dict()") if states else None, self._share.offers, self._tally
+            self._first,
+            self._ended,
+            dump_copy(states, "state_dict()") if states else None,
+            self._share.offers,
+            self._tally,
         )
         self._first, self._share.offers = None, []
         return notes

@@ -100,7 +100,7 @@ def _start_fresh(
     label, parcel_descriptors = parcel.for_child()
     own = child.descriptors if child else []
     with Journey(Route.LAUNCH).under_way():  # The authentication key is only ever pickled for a starting child.
-        orders = pickle.dumps(Orders(_preparation(name), label, child and pickle.dumps(child), len(own)))
+        orders = pickle.dumps(Orders(_preparation(name), label, pickle.dumps(child) if child else None, len(own)))
     with open(_platform.anonymous_file("orders"), "wb") as file:
         file.write(orders)
         file.flush()

@@ -52,7 +52,7 @@ class Group:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
         if self.backend == "nccl":
             torch.cuda.set_device(rank)
-        store = dist.FileStore(self.path or f"/proc/self/fd/{store_fd}", self.size)
+        store = dist.FileStore(self.path or f"/proc/self/fd/{store_fd}", self.size)  # type: ignore[attr-defined]
         dist.init_process_group(self.backend, store=store, rank=rank, world_size=self.size)
         if self.backend == "gloo":  # Or a rank with little to do could leave while another is still connecting.
             dist.barrier()

@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing import connection, util
 from typing import Any
 
@@ -39,7 +39,7 @@ class Handle:
         self.close = weakref.finalize(self, link.close)
         self.close.atexit = False
         #: Called once, when the exit is first seen.
-        self.on_exit = lambda: None
+        self.on_exit: Callable[[], None] = lambda: None
 
     def _exit_code(self) -> int | None:
         raise NotImplementedError
@@ -112,7 +112,7 @@ class Forked(Handle):
             atexit._run_exitfuncs()
             inheritance.finish()
         except BaseException:
-            sys.excepthook(*sys.exc_info())  # type: ignore[arg-type]
+            sys.excepthook(*sys.exc_info())
             code = 1
         finally:
             os._exit(code)

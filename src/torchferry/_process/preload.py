@@ -54,7 +54,7 @@ def _watching(variables: set[str]) -> Iterator[None]:
             _unseeded.append(self)
         seed(self, a, version)
 
-    environ.__getitem__, random.Random.seed = noting_get, noting_seed  # type: ignore[method-assign, assignment]
+    environ.__getitem__, random.Random.seed = noting_get, noting_seed  # type: ignore[method-assign]
     try:
         yield
     finally:

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable
 from multiprocessing import connection
 from typing import Any
 
-from torch.multiprocessing import ProcessContext, ProcessExitedException, ProcessRaisedException
+from torch.multiprocessing.spawn import ProcessContext, ProcessExitedException, ProcessRaisedException
 
 from torchferry import _platform
 from torchferry._process.children import Child, Launcher, name_arguments
@@ -68,7 +68,7 @@ class RankContext(ProcessContext):
     """torch's context, whose `join` blames the rank that failed first. `results` holds the values once it is True."""
 
     def __init__(self, processes: list[Any], outboxes: list[int], cleanup: contextlib.ExitStack) -> None:
-        super().__init__(processes, [""] * len(processes))
+        super().__init__(processes, [""] * len(processes))  # type: ignore[no-untyped-call]
         self._outboxes = outboxes
         self._close = weakref.finalize(self, _close_here, cleanup, os.getpid())
         self._error: Exception | None = None

@@ -40,7 +40,7 @@ class _Server:
         try:
             with theirs:
                 words = interpreter.command("torchferry._process.server_loop", theirs.fileno())
-                self.pid = util.spawnv_passfds(os.fsencode(words[0]), words, [theirs.fileno()])  # type: ignore[arg-type]
+                self.pid = util.spawnv_passfds(os.fsencode(words[0]), words, [theirs.fileno()])
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 

@@ -128,5 +128,5 @@ def _teach_torch() -> None:
         return _rebuild_storage, (reduction.DupFd(arena.fd), arena.size, offset, storage.nbytes())
 
     torch.UntypedStorage.is_shared = is_shared  # type: ignore[method-assign, assignment]
-    torch.UntypedStorage.share_memory_ = share_memory_  # type: ignore[method-assign, assignment]
+    torch.UntypedStorage.share_memory_ = share_memory_  # type: ignore[method-assign]
     reduction.ForkingPickler.register(torch.UntypedStorage, reduce_storage)

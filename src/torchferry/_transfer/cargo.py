@@ -182,7 +182,7 @@ class Cargo:
 
 def _end_of(tensor: torch.Tensor) -> int:
     last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (tensor.storage_offset() + last + 1) * tensor.element_size()
+    return int(tensor.storage_offset() + last + 1) * tensor.element_size()
 
 
 #: Where the receiver finds a block, as (source, start, size). The source is one of:

@@ -62,7 +62,7 @@ def _users_modules() -> list[tuple[types.ModuleType, Source]]:
 
 def _functions_that_ran(sources: list[Source]) -> set[str | None]:
     reached: set[str | None] = {None, *(frame.f_code.co_name for frame in running_frames())}
-    calls = defaultdict(set)
+    calls: dict[str | None, set[str]] = defaultdict(set)
     for source in sources:
         for caller, called in source.calls.items():
             if caller is not None or source is sources[0]:  # Another module's guard has not run.

@@ -56,7 +56,8 @@ def _token(cls: type) -> Token:
 
 def _find(token: Token) -> type | None:
     if token.key not in _by_key and token.lineage == _LINEAGE and token.pid != os.getpid():
-        for cls in type.__subclasses__(token.base):
+        siblings: list[type] = type.__subclasses__(token.base)
+        for cls in siblings:
             if id(cls) == token.address and cls.__qualname__ == token.qualname:
                 _by_key[token.key] = cls
     return _by_key.get(token.key)

@@ -50,7 +50,7 @@ def to_bytes(
         arrays, end = cargo.lay_out(array_blocks, end)
         content = np.zeros(end, np.uint8)
         cargo.copy_blocks(tensor_blocks + array_blocks, tensors + arrays, content.__array_interface__["data"][0])
-        memory = pickle.PickleBuffer(content) if protocol >= 5 else content.tobytes()
+        memory = pickle.PickleBuffer(content.data) if protocol >= 5 else content.tobytes()
         whole = Call(_unpack, pickled.graph, layout, tensors, arrays, memory, pickled.problems)
         return pickle.dumps(whole, protocol, buffer_callback=buffer_callback)
 

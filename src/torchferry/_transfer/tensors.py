@@ -38,7 +38,7 @@ def _rebuild(cls: type[torch.Tensor], data: torch.Tensor, requires_grad: bool, i
     if is_leaf:
         return data.requires_grad_(requires_grad) if cls is type(data) else private.as_leaf(cls, data, requires_grad)
     with torch.inference_mode(False), torch.enable_grad():
-        computed: torch.Tensor = _Severed.apply(torch.zeros((), requires_grad=True, device="cpu"), [data])
+        computed: torch.Tensor = _Severed.apply(torch.zeros((), requires_grad=True, device="cpu"), [data])  # type: ignore[no-untyped-call]
         return computed if cls is type(computed) else computed.as_subclass(cls)
 
 

@@ -1,0 +1,175 @@
+"""Workers that raise, die and hang."""
+
+import ctypes
+import errno
+import itertools
+import multiprocessing
+import os
+import random
+import signal
+import threading
+import time
+import traceback
+
+import pytest
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+import torchferry
+from torchferry import TorchferryWarning, _errors
+
+METHODS = pytest.mark.parametrize("method", ["fork", "spawn"])
+
+
+class Faulty:
+    def __init__(self, fault, length=24):
+        self.fault, self.length = fault, length
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        if index == 13:
+            self.fault()
+        return index
+
+
+def loader_of(dataset, method="fork", **options):
+    return torchferry.DataLoader(dataset, 4, collate_fn=list, num_workers=2, multiprocessing_context=method, **options)
+
+
+def kill_myself():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def read_null():
+    ctypes.string_at(0)
+
+
+class Corrupt(Exception):
+    def __init__(self, path, *, code):
+        super().__init__(f"cannot read {path}")
+        self.code, self.rest = code, (line for line in "ab")
+
+
+@METHODS
+def test_an_exception_arrives_whole_and_iteration_goes_on(method):
+    def fail():
+        try:
+            open("/no/such/file")  # noqa: SIM115
+        except OSError as error:
+            raise Corrupt("cat.jpg", code=7) from error
+
+    batches = iter(loader_of(Faulty(fail), method))
+    assert len(list(itertools.islice(batches, 3))) == 3
+    with pytest.raises(Corrupt) as caught:
+        next(batches)
+    error, text = caught.value, "".join(traceback.format_exception(caught.value))
+    assert (error.args, error.code) == (("cannot read cat.jpg",), 7)
+    assert (error.__cause__.errno, error.__cause__.filename) == (errno.ENOENT, "/no/such/file")
+    assert "in fail" in text
+    assert "[12, 13, 14, 15]" in "".join(error.__notes__)
+    assert list(batches) == [[16, 17, 18, 19], [20, 21, 22, 23]]
+
+
+def test_an_error_in_worker_init_fn_is_raised():
+    with pytest.raises(ZeroDivisionError):
+        list(loader_of(range(8), worker_init_fn=lambda _: 1 / 0))
+
+
+@METHODS
+def test_a_killed_worker_is_replaced(method, tmp_path):
+    def once():
+        if not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            kill_myself()
+
+    loader = loader_of(Faulty(once), method)
+    with pytest.warns(TorchferryWarning, match=r"^DataLoader worker \(pid \d+\) is killed by signal.*replaced"):
+        assert [index for batch in loader for index in batch] == list(range(24))
+    assert loader.stats()["restarts"] == 1
+
+
+@pytest.mark.filterwarnings("ignore:DataLoader worker")
+@pytest.mark.parametrize(
+    ("fault", "name"), [(kill_myself, "SIGKILL"), (read_null, "SIGSEGV"), (lambda: os._exit(3), "exit code 3")]
+)
+def test_a_batch_that_kills_twice_is_an_error_with_the_stack(fault, name):
+    with pytest.raises(RuntimeError, match=r"^DataLoader worker \(pid\(s\) \d+\) exited unexpectedly") as caught:
+        list(loader_of(Faulty(fault)))
+    assert all(part in str(caught.value) for part in (name, "Worker 1", "[12, 13, 14, 15]", f"in {fault.__name__}"))
+
+
+@pytest.mark.filterwarnings("ignore:DataLoader worker")
+def test_a_worker_that_never_starts_is_not_restarted_for_ever():
+    with pytest.raises(RuntimeError, match="as it was starting"):
+        list(loader_of(range(8), worker_init_fn=lambda _: kill_myself()))
+
+
+def test_a_streams_worker_is_not_replaced():
+    class Dying(IterableDataset):
+        def __iter__(self):
+            yield from torchferry.shard(range(20))
+            kill_myself()
+
+    with pytest.raises(RuntimeError, match=r"(?s)SIGKILL.*cannot be replayed"):
+        list(loader_of(Dying()))
+
+
+def test_a_timeout_says_where_the_worker_is():
+    def wait_for_the_disk():
+        time.sleep(600)
+
+    with pytest.raises(RuntimeError, match=r"(?s)^DataLoader timed out after 2 seconds.*13.*in wait_for_the_disk"):
+        list(loader_of(Faulty(wait_for_the_disk), timeout=2))
+
+
+@pytest.mark.filterwarnings("ignore:DataLoader worker")
+@pytest.mark.parametrize(("method", "kills"), [("fork", 200), ("spawn", 40)])
+def test_soak_of_kills_at_random_moments(method, kills):
+    class Mixed:
+        def __getitem__(self, index):
+            return torch.full((70_000 if index % 3 else 7,), index), "x" * (index % 5 * 9000)
+
+    rng, seen = random.Random(0), 0
+    loader = torchferry.DataLoader(
+        Mixed(), None, sampler=itertools.count(), num_workers=2, multiprocessing_context=method
+    )
+    batches = iter(loader)
+
+    def consume():
+        nonlocal seen
+        tensor, text = next(batches)
+        assert (tensor.min(), tensor.max(), len(text)) == (seen, seen, seen % 5 * 9000)
+        seen += 1
+
+    for kill in range(kills):
+        killer = threading.Timer(rng.random() / 200, os.kill, (rng.choice(batches._workers).pid, signal.SIGKILL))
+        killer.start()
+        while loader.stats()["restarts"] == kill:
+            consume()
+        for _ in range(6):  # Past the batches that were made again: a second death on one of those is an error.
+            consume()
+    assert loader.stats()["restarts"] == kills
+
+
+def use_cuda():
+    """What torch raises in a forked child. There need be no GPU to test what the loader does about it."""
+    if multiprocessing.current_process().start_method == "fork":
+        raise RuntimeError("Cannot re-initialize CUDA in forked subprocess. To use CUDA with multiprocessing, ...")
+
+
+class CudaStream(IterableDataset):
+    def __iter__(self):
+        info = get_worker_info()
+        for first in range(4 * info.id, 24, 8):
+            yield from (Faulty(use_cuda)[index] for index in range(first, first + 4))
+
+
+@pytest.mark.parametrize("dataset", [Faulty(use_cuda), CudaStream()])
+def test_workers_that_use_cuda_are_started_again_without_fork(dataset):
+    _errors._warned.clear()
+    loader = loader_of(dataset)
+    with pytest.warns(TorchferryWarning, match="without fork") as caught:
+        assert [[index for batch in loader for index in batch] for _ in range(2)] == [list(range(24))] * 2
+    assert (sum(w.category is TorchferryWarning for w in caught), loader.stats()["restarts"]) == (1, 2)

@@ -1,0 +1,172 @@
+"""Nothing is left behind, and no limit is hit."""
+
+import concurrent.futures
+import gc
+import multiprocessing
+import os
+import shutil
+import signal
+import subprocess
+import time
+
+import psutil
+import pytest
+import torch
+from support import PYTHON, execute, in_child, succeed, write_script
+
+import torchferry
+from torchferry import _platform
+
+resource = pytest.importorskip("resource")
+
+ENDLESS = """
+    import ctypes, sys, time, torch, torchferry
+
+    class Rows:
+        def __getitem__(self, index):
+            if index == 5 and sys.argv[2] == "kill":
+                ctypes.PyDLL(None).sleep(600)  # Stuck in native code, with the GIL.
+            return torch.ones(100_000)
+
+    def load(rank):
+        loaders = [
+            iter(torchferry.DataLoader(Rows(), sampler=range(10**9), num_workers=2, multiprocessing_context=method))
+            for method in ("fork", "spawn")
+        ]
+        batches = [next(loader) for loader in loaders for _ in range(5)]
+        print("ready", flush=True)
+        sys.stdin.readline() if rank is None else time.sleep(600)
+        assert sys.argv[2] != "error"
+
+    if __name__ == "__main__":
+        torchferry.spawn(load) if sys.argv[1] == "spawn" else load(None)
+"""
+
+
+def is_running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.mark.parametrize(
+    ("what", "ending"),
+    [
+        *(("loader", ending) for ending in ("success", "error", "interrupt", "kill")),
+        ("spawn", "interrupt"),
+        ("spawn", "kill"),
+    ],
+)
+def test_no_process_or_file_outlives_the_program(tmp_path, what, ending):
+    if ending == "kill" and not _platform.LINUX:
+        pytest.skip("only Linux can end a worker that holds the GIL")
+    (temporary := tmp_path / "tmp").mkdir()
+    with subprocess.Popen(
+        [*PYTHON, write_script(tmp_path, ENDLESS), what, ending],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env={**os.environ, "TMPDIR": str(temporary)},
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as program:
+        assert program.stdout.readline() == b"ready\n"
+        family = [psutil.Process(program.pid), *psutil.Process(program.pid).children(recursive=True)]
+        try:
+            assert not any("/dev/shm" in mapping.path for process in family for mapping in process.memory_maps())
+            if ending == "interrupt":
+                os.killpg(program.pid, signal.SIGINT)
+            elif ending == "kill":
+                program.kill()
+            else:
+                program.stdin.close()
+            deadline = time.monotonic() + 30
+            while any(map(is_running, family)) and time.monotonic() < deadline:
+                time.sleep(0.05)
+            assert (list(filter(is_running, family)), os.listdir(temporary)) == ([], [])
+        finally:
+            for process in filter(is_running, family):
+                process.kill()
+    assert (program.returncode == 0) == (ending == "success")
+
+
+def test_256_descriptors_are_enough_for_2000_kept_batches_and_3000_tensors():
+    def work():
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (256 if hasattr(torch.UntypedStorage, "_swap_data_ptr_") else 600,) * 2
+        )
+        options = {"collate_fn": lambda rows: torch.full((70_000,), rows[0], dtype=torch.int32), "num_workers": 2}
+        kept = list(torchferry.DataLoader(range(2000), multiprocessing_context="fork", **options))
+        total = in_child(lambda tensors: int(sum(tensors)), [torch.tensor(1) for _ in range(3000)])
+        return [int(batch[-1]) for batch in kept], total
+
+    assert in_child(work) == (list(range(2000)), 3000)
+
+
+def test_a_small_dev_shm_does_not_matter(tmp_path):
+    mount = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=64m small /dev/shm && exec "$@"', "sh"]
+    if not shutil.which("unshare") or execute([*mount, "true"]).returncode:
+        pytest.skip("cannot make a mount namespace here")
+    source = """
+        import torch, torchferry
+        collate = lambda rows: torch.utils.data.default_collate(rows)
+        data = torch.ones(8, 5_000_000)
+        loader = torchferry.DataLoader(data, 2, collate_fn=collate, num_workers=2, multiprocessing_context="spawn")
+        assert [float(batch.mean()) for batch in list(loader)] == [1] * 4
+    """
+    succeed([*mount, *PYTHON, write_script(tmp_path, source)])
+
+
+def test_workers_may_start_pools_and_daemons_may_start_workers():
+    def collate(rows):
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            return pool.map(abs, rows)
+
+    def load(_rank):
+        return list(
+            torchferry.DataLoader([-1, -2], 2, collate_fn=collate, num_workers=1, multiprocessing_context="fork")
+        )
+
+    assert torchferry.spawn(load, daemon=True) == [[[1, 2]]]
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_live_iterators_threads_and_abandoned_iterators(method):
+    loader = torchferry.DataLoader(range(20), None, num_workers=2, multiprocessing_context=method)
+    assert list(zip(loader, loader, strict=True)) == [(number, number) for number in range(20)]
+    with concurrent.futures.ThreadPoolExecutor(3) as threads:
+        started_elsewhere = threads.submit(iter, loader).result()
+        assert list(threads.map(list, [loader] * 3)) == [list(range(20))] * 3
+    assert list(started_elsewhere) == list(range(20))
+    workers = (abandoned := iter(loader))._workers
+    del abandoned
+    assert [worker.exitcode for worker in workers] == [0, 0]
+
+
+@pytest.mark.parametrize(("epochs", "options"), [(1000, {"persistent_workers": True}), (60, {})])
+def test_memory_and_descriptors_stay_flat(epochs, options):
+    def usage():
+        gc.collect()
+        process = psutil.Process()
+        return process.num_fds(), len(process.children(recursive=True)), process.memory_info().rss
+
+    def work():
+        loader = torchferry.DataLoader(torch.ones(3, 70_000), num_workers=1, multiprocessing_context="fork", **options)
+        for epoch in range(epochs):
+            next(iter(loader)) if epoch % 2 else list(loader)
+            if epoch == 21:
+                early = usage()
+        return early, usage()
+
+    early, late = in_child(work)
+    assert late[:2] == early[:2]
+    assert late[2] - early[2] < 4 << 20
+
+
+@pytest.mark.skipif(not _platform.LINUX, reason="needs slabs")
+def test_running_out_of_shared_memory_says_so():
+    def limit(_worker_id):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+
+    with pytest.raises(MemoryError, match=r"out of memory.*Lower batch_size"):
+        list(torchferry.DataLoader(torch.ones(2, 1 << 20), num_workers=1, worker_init_fn=limit))
