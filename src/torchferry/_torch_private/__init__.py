@@ -28,6 +28,12 @@ def storage_identity(storage: torch.UntypedStorage) -> int:
     return int(storage._cdata)
 
 
+def is_viewed(storage: torch.UntypedStorage) -> bool:
+    """Whether any tensor still uses a storage. Where torch cannot tell, one is taken to."""
+    count = getattr(torch._C, "_storage_Use_Count", None)
+    return count is None or count(storage._cdata) > 1
+
+
 def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
     first._swap_data_ptr_(second)  # type: ignore[attr-defined]
 
@@ -180,6 +186,11 @@ def index_sampler(loader: Any) -> Any:
 
 def drop_persistent_iterator(loader: Any) -> None:
     loader._iterator = None
+
+
+def without_workers(loader: Any) -> dict[str, Any]:
+    """A loader's attributes, less the iterator that holds its persistent workers."""
+    return vars(loader) | {"_iterator": None}
 
 
 def is_batched(loader: Any) -> bool:

@@ -102,7 +102,8 @@ def _repoint_all_views(moves: dict[int, torch.UntypedStorage]) -> None:
 
 def _make_own() -> bool:
     moves = {}
-    for passed in [passed for passed in _passed if passed.own is None]:
+    # Lightning has given its ranks copies by now, and what they were passed is out of use.
+    for passed in [passed for passed in _passed if passed.own is None and private.is_viewed(passed.storage)]:
         storage = passed.storage
         other = storage.clone()
         if private.CAN_MOVE_STORAGE:
