@@ -15,6 +15,7 @@ import torch.multiprocessing
 import torch.utils.data
 
 from torchferry._activation import python_path
+from torchferry._activation.lightning import watch_lightning
 
 
 def _start_process(process: Any) -> Any:
@@ -58,7 +59,7 @@ def _replace_start_processes() -> None:
             pass
         return None if join else context
 
-    module.start_processes = torch.multiprocessing.start_processes = start_processes
+    module.start_processes = torch.multiprocessing.start_processes = start_processes  # type: ignore[attr-defined]
 
 
 @functools.cache
@@ -67,11 +68,12 @@ def apply() -> None:
         if process_class := getattr(multiprocessing.context, name, None):
             process_class._Popen = staticmethod(_start_process)
     # Queues hold their own name for the class, so the class itself is changed.
-    reduction.ForkingPickler.dumps = staticmethod(_dump_message)  # type: ignore[method-assign, assignment]
+    reduction.ForkingPickler.dumps = staticmethod(_dump_message)  # type: ignore[method-assign]
     loader_class: Any = torch.utils.data.DataLoader
     if hasattr(loader_class, "_get_iterator"):
         loader_class._get_iterator = functools.wraps(loader_class._get_iterator)(_get_iterator)
     _replace_start_processes()
+    watch_lightning()
 
 
 def install() -> None:
