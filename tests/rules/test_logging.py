@@ -54,6 +54,7 @@ def test_a_child_that_sets_up_its_own_logging_gets_only_that(logger, tmp_path):
     def add_below():
         logger.getChild("part").addHandler(logging.FileHandler(tmp_path / "below"))
         logger.getChild("part").info("below")
+        logging.info("this sets the root logger up, unasked")
         logger.info("lent")
 
     def configure_root():
@@ -95,6 +96,7 @@ def test_the_top_level_neither_doubles_nor_erases_and_run_time_settings_follow(t
         import torch
 
         logging.basicConfig(filename="top.log", filemode="w", format="%(levelname)s %(message)s")
+        log = logging.getLogger(__name__)
 
         class Items(torch.utils.data.Dataset):
             def __len__(self):
@@ -110,9 +112,13 @@ def test_the_top_level_neither_doubles_nor_erases_and_run_time_settings_follow(t
 
         def rank(_):
             logging.basicConfig(filename="rank.log")
-            logging.info("rank")
+            log.info("rank")
+
+        def attach(logger):
+            logger.addHandler(logging.FileHandler("script.log"))
 
         if __name__ == "__main__":
+            attach(log)
             logging.warning("before")
             logging.root.setLevel(logging.DEBUG)
             logging.root.addHandler(logging.StreamHandler(sys.stdout))
@@ -126,4 +132,5 @@ def test_the_top_level_neither_doubles_nor_erases_and_run_time_settings_follow(t
     done = succeed([*RUN, write_script(tmp_path, script)], cwd=tmp_path)
     assert lines(tmp_path / "top.log") == ["WARNING before", "NOTE worker", "INFO rank", "WARNING after"]
     assert done.stdout.split() == ["worker", "rank", "after"]
+    assert lines(tmp_path / "script.log") == ["rank"]
     assert "captured" in (tmp_path / "warnings.log").read_text()

@@ -27,7 +27,8 @@ def test_settings_and_filters_reach_children_and_grandchildren(tmp_path):
                 torch.is_deterministic_algorithms_warn_only_enabled(), torch.get_float32_matmul_precision(),
                 torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32,
                 torch.backends.cudnn.benchmark, torch.backends.mkldnn.enabled, torch.is_anomaly_enabled(),
-                torch.backends.cuda.flash_sdp_enabled(), str(torch.tensor(1 / 3)),
+                torch.backends.cuda.flash_sdp_enabled(), str(torch.tensor(1 / 3)), sys.getrecursionlimit(),
+                torch._dynamo.config.suppress_errors, torch._inductor.config.triton.cudagraphs,
                 outcome("any"), outcome("mine", Mine), outcome("local", local), outcome("allowed"),
                 sum("from the top" in str(entry) for entry in warnings.filters),
             )
@@ -49,6 +50,8 @@ def test_settings_and_filters_reach_children_and_grandchildren(tmp_path):
             torch.backends.mkldnn.enabled = False
             torch.backends.cuda.enable_flash_sdp(False)
             torch.set_anomaly_enabled(True)
+            sys.setrecursionlimit(2345)
+            torch._dynamo.config.suppress_errors = torch._inductor.config.triton.cudagraphs = True
             torch.set_printoptions(precision=2)
             warnings.simplefilter("error", UserWarning)
             warnings.simplefilter("ignore", Mine)

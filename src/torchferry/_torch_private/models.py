@@ -1,8 +1,11 @@
 """torch's private names in modules, optimizers, the compiler, TorchScript and fx, for the rules that send them."""
 
+import ast
+import contextlib
 import copy
 import importlib
 import inspect
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -61,6 +64,31 @@ def dynamo() -> Any:
     return importlib.import_module("torch._dynamo.eval_frame")
 
 
+def changed_compiler_settings() -> list[tuple[str, str, Any]]:
+    """The module, name and value of each plain setting that is not at its default."""
+    changed = []
+    for module in filter(sys.modules.get, ("torch._dynamo.config", "torch._inductor.config")):
+        for line in sys.modules[module].codegen_config().splitlines():
+            name, _, value = line.removeprefix(f"{module}.").partition(" = ")
+            with contextlib.suppress(SyntaxError, ValueError):  # An import, or a value that is no literal.
+                changed.append((module, name, ast.literal_eval(value)))
+    return changed
+
+
+def change_compiler_settings(settings: list[tuple[str, str, Any]]) -> None:
+    for module, name, value in settings:
+        setattr(importlib.import_module(module), name, value)
+
+
+def config_patch_classes() -> list[type]:
+    cls = getattr(importlib.import_module("torch._dynamo.decorators"), "DynamoConfigPatchProxy", None)
+    return [cls] if cls else []
+
+
+def patch_config(changes: dict[str, Any]) -> Any:
+    return importlib.import_module("torch._dynamo").patch_dynamo_config(changes)
+
+
 def _layers(callback: Any) -> Iterator[Any]:
     """From the frame callback of a compiler in to its backend."""
     while callback is not None:
@@ -105,6 +133,7 @@ def compiled_module_parts(wrapper: Any) -> tuple[Any, torch.nn.Module]:
 
 # TorchScript
 
+SCRIPTED_MODULE = torch.jit._script.RecursiveScriptModule
 SCRIPT_INTERNALS = ("_c", "_concrete_type", "_initializing")
 
 
@@ -117,7 +146,8 @@ def script_children(module: Any) -> list[Any]:
 
 
 def _own_tensors(native: Any) -> dict[str, torch.Tensor]:
-    return dict([*torch._C.ParameterDict(native).items(), *torch._C.BufferDict(native).items()])
+    tables: list[Any] = [torch._C.ParameterDict(native), torch._C.BufferDict(native)]
+    return {name: tensor for table in tables for name, tensor in table.items()}
 
 
 def script_tensors(module: Any) -> dict[str, torch.Tensor]:

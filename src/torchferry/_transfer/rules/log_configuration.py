@@ -1,6 +1,7 @@
 """The logging configuration that the parent has made at run time: levels, handlers, filters and level names.
 
-What the child's import of the script has set up stays, and is not doubled. Libraries' own handlers do not travel.
+What the child's import of the script has set up stays, and is not doubled. A library's own kind of handler, on its own
+logger, does not travel: each child would have to import the library for it.
 """
 
 import dataclasses
@@ -12,12 +13,13 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from torchferry._errors import repaired
+from torchferry._errors import is_library_file, repaired
 from torchferry._transfer.changes import is_users
 from torchferry._transfer.pickler import can_carry
 from torchferry._transfer.registry import Stage, process_state, process_state_at
 from torchferry._transfer.rules.log_handlers import share_file
 from torchferry._transfer.rules.log_lending import all_loggers, lend, still_lent
+from torchferry._transfer.script import MAIN_NAMES
 
 _open_log = logging.FileHandler._open
 
@@ -42,8 +44,7 @@ class _Configuration:
 
 
 def _belongs_to_library(logger: logging.Logger) -> bool:
-    package = logger.name.partition(".")[0]
-    return hasattr(sys.modules.get(package), "__path__") and not is_users(package)
+    return is_library_file(getattr(sys.modules.get(logger.name.partition(".")[0]), "__file__", None) or "")
 
 
 def _is_users_or_standard(part: Any) -> bool:
@@ -55,16 +56,20 @@ def _is_wanted(handler: logging.Handler, logger: logging.Logger) -> bool:
     collects_in_memory = isinstance(getattr(handler, "stream", None), io.StringIO)
     if collects_in_memory or isinstance(handler, logging.NullHandler) or handler.__module__.startswith("_pytest"):
         return False
-    if not _belongs_to_library(logger):
-        return True
     parts = [handler, handler.formatter, *(one for one in handler.filters if one is not still_lent)]
-    was_added = isinstance(handler, logging.FileHandler) or is_users(handler.__module__)
-    return was_added and all(map(_is_users_or_standard, parts))
+    return not _belongs_to_library(logger) or all(map(_is_users_or_standard, parts))
+
+
+def _is_plain_console(handler: logging.Handler) -> bool:
+    """Most libraries have one of these. It can always travel, so no launch has to try it first."""
+    is_stock = type(handler) is logging.StreamHandler and type(handler.formatter) in (logging.Formatter, type(None))
+    return is_stock and not handler.filters and _destination(handler) in (sys.__stdout__, sys.__stderr__)
 
 
 def _describe(logger: logging.Logger) -> _Logger:
     where = f"logging.getLogger({logger.name!r})"
-    handlers = [one for one in logger.handlers if _is_wanted(one, logger) and can_carry(one, f"{where}.handlers")]
+    wanted = [one for one in logger.handlers if _is_wanted(one, logger)]
+    handlers = [one for one in wanted if _is_plain_console(one) or can_carry(one, f"{where}.handlers")]
     filters = [one for one in logger.filters if _is_users_or_standard(one) and can_carry(one, f"{where}.filters")]
     # A library that keeps its records to itself has a handler for them, which stays here.
     propagate = logger.propagate or (bool(logger.handlers) and not handlers and _belongs_to_library(logger))
@@ -91,11 +96,12 @@ def _not_made_here(parents: list[logging.Handler], own: list[logging.Handler]) -
     return missing
 
 
-def _restore_logger(parents: _Logger) -> None:
-    logger = logging.getLogger(parents.name)
+def _restore_logger(logger: logging.Logger, parents: _Logger) -> None:
     if parents.level != logger.level and (parents.level or logger is logging.root):
         logger.setLevel(parents.level)
     handlers = _not_made_here(parents.handlers, logger.handlers)
+    if handlers and (logger is logging.root or not all(map(_is_plain_console, handlers))):
+        repaired("logging", f"the handlers that the logger {logger.name!r} got at run time were sent along")
     if handlers or parents.disabled or not parents.propagate:
         lend(logger, handlers)
         logger.propagate &= parents.propagate
@@ -108,7 +114,9 @@ def _restore(parents: _Configuration) -> None:
     for level, name in parents.level_names.items():
         logging.addLevelName(level, name)
     for logger in parents.loggers:
-        _restore_logger(logger)
+        # The script's getLogger(__name__) has another name in a child.
+        for name in dict.fromkeys([logger.name, logger.name.replace(*MAIN_NAMES)]):
+            _restore_logger(logging.getLogger(name), logger)
     if parents.disabled_up_to:
         logging.disable(parents.disabled_up_to)
     if parents.captures_warnings:
@@ -134,8 +142,6 @@ def capture_configuration() -> Callable[[], object]:
         or not logger.propagate
         or list(logger.handlers)
     ]
-    if handled := [logger.name for logger in loggers if logger.handlers]:
-        repaired("logging", f"the handlers of these loggers were sent along: {', '.join(handled)}")
     configuration = _Configuration(
         [one for one in loggers if one != _Logger(one.name, 0, True, False, [], []) or one.name == logging.root.name],
         dict(logging._levelToName),

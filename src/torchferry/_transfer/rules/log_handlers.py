@@ -24,7 +24,7 @@ def share_file(handler: logging.FileHandler) -> None:
     """Make a handler of this process safe for others to append to its file."""
     if "w" in handler.mode:
         if handler.stream is None and not getattr(handler, "_closed", False):  # Delayed, it would truncate later.
-            handler.stream = handler._open()  # type: ignore[unreachable]
+            handler.stream = handler._open()
         with contextlib.suppress(OSError, TypeError, ValueError):  # Closed, or a subclass's stream that is no file.
             _append_from_now_on(handler.stream)
 

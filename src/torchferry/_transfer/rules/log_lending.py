@@ -8,6 +8,17 @@ import functools
 import logging
 import sys
 from collections.abc import Iterator
+from types import FrameType
+
+from torchferry._errors import is_library_file
+
+
+def _is_incidental(frame: FrameType) -> bool:
+    """Whether this is a basicConfig that the program did not ask for: logging.info's, or that of a library's import."""
+    if frame.f_code is not logging.basicConfig.__code__ or (caller := frame.f_back) is None:
+        return False
+    is_import = caller.f_code.co_name == "<module>" and is_library_file(caller.f_code.co_filename)
+    return is_import or caller.f_globals is vars(logging)
 
 
 class _Handlers(list[logging.Handler]):
@@ -23,8 +34,8 @@ class _Handlers(list[logging.Handler]):
         return any(handler not in self.lent for handler in self)
 
     def __len__(self) -> int:
-        # Only basicConfig is told 0: logging.info would call it unasked, and so put the parent's handlers aside.
-        asks_to_configure = sys._getframe(1).f_code is logging.basicConfig.__code__
+        caller = sys._getframe(1)
+        asks_to_configure = caller.f_code is logging.basicConfig.__code__ and not _is_incidental(caller)
         return 0 if asks_to_configure and not self else super().__len__()
 
 
@@ -64,7 +75,7 @@ def _watch_new_handlers() -> None:
 
     @functools.wraps(original)
     def add_handler(self: logging.Logger, hdlr: logging.Handler) -> None:
-        if not isinstance(hdlr, logging.NullHandler):
+        if not (isinstance(hdlr, logging.NullHandler) or _is_incidental(sys._getframe(1))):
             _take_over(self.name)
             hdlr.removeFilter(still_lent)  # A lent handler that the child attaches becomes its own.
         original(self, hdlr)

@@ -1,13 +1,15 @@
 """What torch.compile returns travels as the original and its options. The receiver compiles it when it is called."""
 
+import functools
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from torchferry._errors import repaired
 from torchferry._torch_private import models as private
-from torchferry._transfer.registry import function_rule, rule
+from torchferry._transfer.registry import function_rule, process_state, rule
 from torchferry._transfer.rules.torch_modules import with_hook_ids
 
 _dynamo = private.dynamo()
@@ -31,8 +33,15 @@ def reduce_compiled_function(function: types.FunctionType) -> Any:
     return _apply, parts
 
 
+@rule(*private.config_patch_classes())
+def reduce_config_patch(patch: Any) -> Any:
+    """The module of an exported program checks its inputs under one of these."""
+    return private.patch_config, (patch.changes,)
+
+
 def _set_hooks(wrapper: torch.nn.Module, tables: dict[str, Any]) -> None:
-    vars(wrapper).update(tables)
+    if isinstance(wrapper, _dynamo.OptimizedModule):  # With the compiler switched off, it is the original.
+        vars(wrapper).update(tables)
 
 
 @rule(_dynamo.OptimizedModule)
@@ -40,3 +49,9 @@ def reduce_compiled_module(wrapper: Any) -> Any:
     """Its own pickling forgets the hooks that were registered on the wrapper."""
     tables = {name: value for name, value in vars(wrapper).items() if "_hook" in name}
     return with_hook_ids(_apply, private.compiled_module_parts(wrapper), tables, None, None, _set_hooks)
+
+
+@process_state
+def capture_compiler_settings() -> Callable[[], object] | None:
+    changed = private.changed_compiler_settings()
+    return functools.partial(private.change_compiler_settings, changed) if changed else None

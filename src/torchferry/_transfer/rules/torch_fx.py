@@ -33,8 +33,12 @@ def _fill_graph(graph: fx.Graph, state: tuple[list[_Step], dict[str, Any]]) -> N
     steps, attributes = state
     vars(graph).update(attributes)
     nodes: dict[str, fx.Node] = {}
+
+    def resolve(argument: Any) -> Any:
+        return nodes[argument.name] if isinstance(argument, _NodeName) else argument
+
     for step in steps:
-        args, kwargs = fx.node.map_aggregate(step.arguments, lambda x: nodes[x.name] if type(x) is _NodeName else x)
+        args, kwargs = fx.node.map_aggregate(step.arguments, resolve)
         node = nodes[step.name] = graph.create_node(step.op, step.target, args, kwargs, step.name, step.type)
         node.meta.update(step.meta)
 

@@ -4,6 +4,7 @@ Code goes through TorchScript's own archive. Parameters and buffers go beside it
 stay the ones that an optimizer holds, with their hooks and gradients.
 """
 
+import functools
 import io
 import warnings
 from collections.abc import Iterator
@@ -38,8 +39,15 @@ def _load(archive: bytes) -> Any:
         return torch.jit.load(io.BytesIO(archive))
 
 
-def _load_function(archive: bytes) -> Any:
-    return _load(archive).forward
+def _call_with_defaults(method: Any, defaults: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+    given = {argument.name for argument in method.schema.arguments[1 : 1 + len(args)]}
+    return method(*args, **{name: value for name, value in defaults.items() if name not in given} | kwargs)
+
+
+def _load_function(archive: bytes, defaults: dict[str, Any]) -> Any:
+    """A function is archived as the forward of a module, and without its default arguments."""
+    method = _load(archive).forward
+    return functools.partial(_call_with_defaults, method, defaults) if defaults else method
 
 
 def _python_attributes(module: Any) -> dict[str, Any]:
@@ -61,7 +69,7 @@ def _fill(root: Any, state: list[tuple[dict[str, torch.Tensor], dict[str, Any]]]
             setattr(module, name, tensor)
 
 
-@rule(torch.jit.RecursiveScriptModule)
+@rule(private.SCRIPTED_MODULE)
 def reduce_scripted_module(root: Any) -> Any:
     state = [
         (
@@ -85,7 +93,8 @@ def reduce_script_holder(module: Any) -> Any:
 
 @rule(torch.jit.ScriptFunction)
 def reduce_scripted_function(function: Any) -> Any:
-    return _load_function, (_archive(function),)
+    defaults = {one.name: one.default_value for one in function.schema.arguments if one.has_default_value()}
+    return _load_function, (_archive(function), defaults)
 
 
 @rule(torch.ScriptMethod)

@@ -1,4 +1,4 @@
-"""torch's process-wide switches, where the parent has moved them from their defaults.
+"""torch's process-wide switches and Python's recursion limit, where the parent has moved them from their defaults.
 
 Modes that belong to a thread (no_grad, autocast, the default device) and thread counts are each process's own.
 """
@@ -6,6 +6,7 @@ Modes that belong to a thread (no_grad, autocast, the default device) and thread
 import contextlib
 import functools
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -72,6 +73,7 @@ _SETTINGS = {
         (False, True),
     ),
     "matmul precision": _Setting(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest"),
+    "recursion limit": _Setting(sys.getrecursionlimit, sys.setrecursionlimit, 1000),
     "warn always": _Setting(torch.is_warn_always_enabled, torch.set_warn_always, False),
     "print options": _Setting(lambda: dict(private.PRINT_OPTIONS), private.PRINT_OPTIONS.update, {}),
     "sharing strategy": _functions(

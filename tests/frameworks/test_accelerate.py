@@ -1,0 +1,54 @@
+import pytest
+from support import RUN, succeed, write_script
+
+pytestmark = pytest.mark.frameworks
+
+
+def test_a_collate_function_uses_the_accelerator_that_it_captured(tmp_path):
+    script = """
+        import os, socket
+        import torch, torchferry
+        from accelerate import Accelerator
+
+        def train(rank, port):
+            os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+            os.environ.update(MASTER_PORT=str(port), OMP_NUM_THREADS="1")
+            accelerator = Accelerator(cpu=True, mixed_precision="bf16")
+
+            def collate(rows):
+                assert (accelerator.process_index, accelerator.is_main_process) == (rank, rank == 0)
+                assert accelerator.num_processes == 2 and not torch.distributed.is_initialized()
+                batch = torch.stack(rows).to(accelerator.device)
+                with torch.no_grad():
+                    assert net(batch).shape == (2, 1)
+                try:
+                    net(batch)
+                except torchferry.TransferError:
+                    return batch
+
+            def make_loader(**options):
+                options.update(collate_fn=collate, num_workers=1, multiprocessing_context="spawn")
+                return torch.utils.data.DataLoader(torch.ones(8, 1), 2, **options)
+
+            model = torch.nn.Linear(1, 1)
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
+            net, optimizer, scheduler, *loaders = accelerator.prepare(
+                model, optimizer, scheduler, make_loader(persistent_workers=True), make_loader()
+            )
+            for loader in loaders * 2:
+                for batch in loader:
+                    accelerator.backward(net(batch).sum())
+                    optimizer.step()
+                    scheduler.step()
+            accelerator.end_training()
+            return model.weight.item()
+
+        if __name__ == "__main__":
+            with socket.create_server(("127.0.0.1", 0)) as probe:
+                port = probe.getsockname()[1]
+            first, second = torchferry.spawn(train, (port,), nprocs=2)
+            assert first == second
+    """
+    done = succeed([*RUN, write_script(tmp_path, script)], cwd=tmp_path)
+    assert "TorchferryWarning" not in done.stderr, done.stderr
