@@ -37,7 +37,7 @@ def repaired(kind: str, detail: str) -> None:
 def is_library_file(path: str) -> bool:
     """Whether a source file belongs to Python, an installed package or torchferry, and not to the user."""
     installed = "site-packages" in path or "dist-packages" in path
-    return installed or path.startswith((_PACKAGE, os.path.dirname(os.__file__) + os.sep, "<frozen "))
+    return installed or path.startswith((_PACKAGE, os.path.dirname(os.__file__) + os.sep, "<frozen ", "<string>"))
 
 
 def warn(message: str) -> None:

@@ -24,7 +24,7 @@ OWN_COPIES = pytest.mark.filterwarnings("ignore:each rank got its own copy")
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver", "fork"])
 def test_values_come_back_in_rank_order(method):
-    results = torchferry.spawn(lambda rank, base: torch.full((100_000,), base + rank), (5,), 3, start_method=method)
+    results = torchferry.spawn(lambda rank, base: torch.from_numpy(np.full(100_000, base + rank)), (5,), 3, start_method=method)
     assert [int(result[-1]) for result in results] == [5, 6, 7]
 
 
@@ -132,7 +132,7 @@ def test_ddp_ranks_step_their_own_model_and_the_parent_ends_with_it():
 
     def train(rank, model, optimizer, on_purpose, scores):
         step(DistributedDataParallel(model), optimizer, torch.eye(2)[rank::2])
-        model.last_writer.fill_(rank + 1)
+        model.last_writer.add_(rank + 1)
         on_purpose.bias.data[rank] = scores[rank] = 7
         dist.barrier()
         time.sleep(0.3 * rank)
@@ -143,7 +143,7 @@ def test_ddp_ranks_step_their_own_model_and_the_parent_ends_with_it():
     for _ in range(2):
         assert torchferry.spawn(train, (model, optimizer, on_purpose, scores), 2, backend="gloo") == [[7, 7]] * 2
         step(reference, reference_optimizer, torch.eye(2))
-    reference.last_writer.fill_(1)
+    reference.last_writer.fill_(2)
     torch.testing.assert_close(model.state_dict(), reference.state_dict())
     torch.testing.assert_close(optimizer.state_dict()["state"], reference_optimizer.state_dict()["state"])
     assert scores.tolist() == [7, 7]

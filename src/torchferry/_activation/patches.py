@@ -1,7 +1,7 @@
 """The few places where torchferry takes over from multiprocessing and torch.
 
-This module is loaded as torch finishes importing, possibly from the middle of another of our modules. So it imports
-none of them at the top: each patch does that when it is first used.
+This module is loaded as torch finishes importing, possibly from the middle of another of our modules. So at the top it
+imports none that needs torch: each patch does that when it is first used.
 """
 
 import functools
@@ -16,6 +16,7 @@ import torch.utils.data
 
 from torchferry._activation import python_path
 from torchferry._activation.lightning import watch_lightning
+from torchferry._transfer import script
 
 
 def _start_process(process: Any) -> Any:
@@ -73,6 +74,7 @@ def apply() -> None:
     if hasattr(loader_class, "_get_iterator"):
         loader_class._get_iterator = functools.wraps(loader_class._get_iterator)(_get_iterator)
     _replace_start_processes()
+    script.read_early()
     watch_lightning()
 
 

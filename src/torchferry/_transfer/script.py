@@ -4,6 +4,8 @@ A script is imported again only if children are started from under its main guar
 child gets an empty `__main__` that is filled by value.
 """
 
+import builtins
+import contextlib
 import dataclasses
 import functools
 import importlib.machinery
@@ -51,12 +53,25 @@ _inherited: Script | None = None
 
 
 @functools.cache
-def _read(path: str) -> tuple[Source, bytes | None]:
+def _text_of(path: str, _main: types.ModuleType) -> bytes | None:
     try:
-        text = Path(path).read_bytes()
-        return read_source(text), marshal.dumps(compile(text, path, "exec", dont_inherit=True))
-    except (OSError, SyntaxError, ValueError):  # No source to run again, as with stdin or a .pyc: it goes by value.
-        return Source(), None
+        return Path(path).read_bytes()
+    except OSError:
+        return None
+
+
+@functools.lru_cache(maxsize=1)
+def _compile(path: str, text: bytes) -> tuple[Source, bytes]:
+    return read_source(text), marshal.dumps(compile(text, path, "exec", dont_inherit=True))
+
+
+def _read(path: str | None) -> tuple[Source, bytes | None]:
+    if hasattr(builtins, "__IPYTHON__"):  # Its %run gives an edited script the same module again.
+        _text_of.cache_clear()
+    if path and (text := _text_of(path, sys.modules["__main__"])):
+        with contextlib.suppress(SyntaxError, ValueError):
+            return _compile(path, text)
+    return Source(), None  # No source to run again, as with stdin or a .pyc: it goes by value.
 
 
 def _main_path() -> str | None:
@@ -67,7 +82,7 @@ def _main_path() -> str | None:
 def read_early() -> None:
     """Read the script while it is still the file that is running."""
     if _inherited is None and (path := _main_path()):
-        _read(path)
+        _text_of(path, sys.modules["__main__"])
 
 
 def running_frames() -> list[types.FrameType]:
@@ -93,7 +108,7 @@ def current_script() -> Script:
         return _inherited
     path = _main_path()
     module_name = getattr(getattr(sys.modules["__main__"], "__spec__", None), "name", None)
-    source, code = _read(path) if path else (Source(), None)
+    source, code = _read(path)
     # multiprocessing never runs a package's __main__.py or IPython's launcher again, and some rely on that.
     never_run = (module_name or "").rpartition(".")[2] == "__main__" or Path(path or "").stem == "ipython"
     if code and not never_run and not _is_under_guard(source):
