@@ -58,7 +58,7 @@ def doctor(json: Path | None, html: Path | None, batches: int | None, words: tup
         raise click.UsageError(f"cannot start {command[0]!r}: {error}") from None
     result = report.examine(words, outcome, _cores())
     # The files come first, since the terminal may have gone.
-    failures = [json and _write(json, result.as_json()), html and _write(html, page.render(result))]
+    failures = [_write(json, result.as_json()) if json else None, _write(html, page.render(result)) if html else None]
     terminal.show(result)
     if any(failures):
         raise click.UsageError("; ".join(filter(None, failures)))

@@ -1,6 +1,7 @@
 """The private folder through which the command and the watched processes talk. Nothing else connects them."""
 
 import contextlib
+import functools
 import os
 import shutil
 
@@ -27,6 +28,7 @@ class Folder:
         shutil.copy(os.path.join(os.path.dirname(__file__), "site", "sitecustomize.py"), self.path)
         self._write("limit", str(limit or 0))
 
+    @functools.cached_property
     def limit(self) -> int | None:
         """The value of --batches."""
         with open(self._file("limit")) as file:

@@ -4,6 +4,9 @@ import dataclasses
 from dataclasses import field
 from typing import NamedTuple
 
+#: A forked interpreter copies some megabytes whatever its dataset, so less than this tells nothing.
+NOTABLE_BYTES = 20 * 2**20
+
 #: The user's frames as "file:line", innermost first.
 Stack = tuple[str, ...]
 
@@ -66,6 +69,8 @@ class Progress(Record):
     working: float = 0.0
     working_cpu: float = 0.0
     transport: float = 0.0
+    #: The part of the waiting that went to ending the workers.
+    closing: float = 0.0
     is_exhausted: bool = False
     is_cut: bool = False
     has_backward: bool = False

@@ -96,7 +96,7 @@ class _Session:
 
     def _watch(self) -> bool:
         """Return whether the program has reached --batches."""
-        weighed, first_reached, has_limit = time.monotonic(), None, bool(self._folder.limit())
+        weighed, first_reached, has_limit = time.monotonic(), None, bool(self._folder.limit)
         while self._child.poll() is None and not self._signals:
             time.sleep(_POLL_SECONDS)
             now = time.monotonic()

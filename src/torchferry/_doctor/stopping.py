@@ -47,6 +47,8 @@ def _flush() -> None:
 
 def wait_to_be_stopped(folder: Folder, world_size: int) -> NoReturn:
     _flush()
+    with contextlib.suppress(ValueError):  # Not in the main thread.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A launcher hears first, and its SIGTERM could overtake ours.
     folder.mark_reached(world_size)
     deadline = time.monotonic() + _WAIT_SECONDS
     while time.monotonic() < deadline:

@@ -20,7 +20,7 @@ class Span(NamedTuple):
 
 def lanes_of(epochs: list[Epoch]) -> dict[tuple[int, int], list[Span]]:
     """By rank and worker, where worker -1 is the rank's own loop."""
-    lanes = collections.defaultdict(list)
+    lanes: dict[tuple[int, int], list[Span]] = collections.defaultdict(list)
     shown: collections.Counter[int] = collections.Counter()
     ranks = sorted({epoch.setup.rank for epoch in epochs})[:_MOST_RANKS]
     for epoch in epochs:

@@ -47,7 +47,7 @@ def same_order_every_epoch(loader: Loader) -> Iterator[Finding]:
         yield Finding(
             "same-order-every-epoch",
             f"{setup.sampling.shuffler} gave the samples of {setup.dataset} in the same order "
-            f"in all {len(repeating)} epochs.",
+            f"in each of {len(repeating)} epochs.",
             loader.location,
             "Call sampler.set_epoch(epoch) before each epoch."
             if setup.sampling.has_set_epoch

@@ -20,6 +20,8 @@ _MOST_WORKERS_A_CORE, _MOST_WORKERS = 4, 32
 _WORTHWHILE = 1.1
 #: Of the loop, and in all: less waiting than this is no problem.
 _NOTABLE_SHARE, _MOSTLY, _NOTABLE_SECONDS = 0.1, 0.5, 0.3
+#: Samples vary, and a slow one holds up the batches behind it, so a pipeline gives only this much of its ideal gain.
+_CAUTION = 0.9
 _SHOWN = 3
 
 
@@ -51,8 +53,9 @@ class Profile:
 
 
 def _start_up(epoch: Epoch) -> float:
+    """What the epoch paid for starting and ending its workers."""
     ready = [reader.reading.start - epoch.setup.start for reader in epoch.readers if reader.worker is not None]
-    return min(min(ready, default=0.0), epoch.progress.waiting)
+    return min(max(ready, default=0.0) + epoch.progress.closing, epoch.progress.waiting)
 
 
 def _measure(location: str, epochs: list[Epoch]) -> Profile:
@@ -84,6 +87,11 @@ def _measure(location: str, epochs: list[Epoch]) -> Profile:
     )
 
 
+def _step_seconds(epochs: list[Epoch], rank: int) -> float:
+    own = [epoch.progress for epoch in epochs if epoch.setup.rank == rank]
+    return sum(progress.working for progress in own) / sum(progress.batches for progress in own)
+
+
 class _Forecast:
     def __init__(self, profile: Profile, cores: float) -> None:
         epochs = profile.epochs
@@ -92,7 +100,8 @@ class _Forecast:
         self._cores, self._epochs, self._steps = cores, len(epochs), math.ceil(profile.batches / len(epochs))
         self._load = (stages["fetch"] + stages["collate"]) / made
         self._transport = stages["transport"] / made if profile.num_workers else _TRANSPORT_SECONDS
-        self._step = profile.working / profile.batches
+        # A rank's work includes waiting for slower ranks, so the quickest shows what a step needs.
+        self._step = min(_step_seconds(epochs, rank) for rank in {epoch.setup.rank for epoch in epochs})
         working_cpu = sum(epoch.progress.working_cpu for epoch in epochs)
         self._cpu = sum(effort.cpu for effort in efforts) / made + working_cpu / profile.batches + self._transport
         self._now = max(epoch.progress.workers for epoch in epochs)
@@ -114,7 +123,7 @@ class _Forecast:
         most = min(math.ceil(self._cores * _MOST_WORKERS_A_CORE), _MOST_WORKERS)
         seconds = {workers: self._seconds(workers) + self._unexplained for workers in range(max(most, self._now) + 1)}
         workers = min(workers for workers in seconds if seconds[workers] <= _WORTHWHILE * min(seconds.values()))
-        speedup = self._measured / seconds[workers] if seconds[workers] else 1.0
+        speedup = 1 + _CAUTION * (self._measured / seconds[workers] - 1) if seconds[workers] else 1.0
         return (workers, speedup) if workers > self._now and speedup >= _WORTHWHILE else (self._now, 1.0)
 
 

@@ -7,11 +7,10 @@ from collections.abc import Iterator
 from torchferry._doctor.judge.findings import Finding, count
 from torchferry._doctor.judge.history import Epoch, Loader, Reader
 from torchferry._doctor.judge.overlap import count_shared
+from torchferry._doctor.records import NOTABLE_BYTES
 
 #: With this many distinct values, two readers do not have the same tally of each by luck.
 _TELLING_VALUES = 8
-#: A forked interpreter copies some megabytes whatever its dataset.
-_NOTABLE_BYTES = 20 * 2**20
 
 
 def _may_shard_itself(epoch: Epoch) -> bool:
@@ -106,7 +105,7 @@ def worker_memory_growth(loader: Loader) -> Iterator[Finding]:
     for epoch in loader.epochs:
         for reader in epoch.readers:
             path, weight = reader.reading.heaviest
-            if (copied := min(reader.effort.copied_memory, weight)) >= _NOTABLE_BYTES:
+            if (copied := min(reader.effort.copied_memory, weight)) >= NOTABLE_BYTES:
                 yield Finding(
                     "worker-memory-growth",
                     f"A worker has copied {copied / 2**20:,.0f} MiB of its parent's memory. {path} holds about "

@@ -9,10 +9,10 @@ _THRIFT = 200
 
 
 class MemoryWatch:
-    def __init__(self) -> None:
+    def __init__(self, *, follows_copies: bool) -> None:
         self._process = psutil.Process()
         self._due = 0.0
-        self._inherited = self._look()[1]
+        self._inherited = self._look()[1] if follows_copies else 0
 
     @property
     def is_due(self) -> bool:

@@ -75,7 +75,7 @@ def place(frame: FrameType) -> str:
 def user_stack() -> Stack:
     """The user's frames. For a program that is itself installed, those outside torch, torchferry and Python."""
     stack = []
-    for frame in frames(sys._getframe()):
+    for frame in frames(sys._getframe(1)):  # With this frame, the list would be a cycle that keeps the others alive.
         if frame.f_code.co_name == "_bootstrap":  # Beyond it lie the frames of the process that forked this one.
             break
         stack.append(frame)

@@ -8,7 +8,7 @@ import torch.utils.data
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchferry._doctor.records import Stack
-from torchferry._doctor.watch.notes import frames, is_users, user_stack
+from torchferry._doctor.watch.notes import frames, is_users, looking_at, user_stack
 
 _ORIGIN = "_torchferry_origin"
 #: Subclasses' constructors, and Lightning's wrapper around them.
@@ -44,7 +44,8 @@ def watch() -> None:
     @functools.wraps(construct)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         construct(self, *args, **kwargs)
-        vars(self)[_ORIGIN] = _find_origin(self.dataset)
-        _living[self] = None
+        with looking_at("where a loader was made"):
+            vars(self)[_ORIGIN] = _find_origin(self.dataset)
+            _living[self] = None
 
     loader_class.__init__ = __init__

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import functools
 import multiprocessing
 import os
 import threading
@@ -11,7 +10,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from torchferry import _torch_private as private
 from torchferry._doctor import entry, stopping
@@ -23,6 +21,7 @@ from torchferry._doctor.watch.origins import origin_of
 from torchferry._doctor.watch.state import look_into
 from torchferry._loader.iterator import LoaderIterator
 from torchferry._loader.options import options_of
+from torchferry._loader.peers import rank_and_size
 from torchferry._loader.stats import stats_of
 from torchferry._loader.worker import WorkerProcess
 
@@ -39,14 +38,10 @@ def pass_under_way() -> "PassWatch | None":
     return watch if watch and watch.record.pid == os.getpid() else None
 
 
-@functools.cache
-def _limit() -> int | None:
-    return entry.folder().limit()
-
-
 def _rank_and_world_size() -> tuple[int, int]:
-    if dist.is_available() and dist.is_initialized():
-        return dist.get_rank(), dist.get_world_size()
+    """Before there is a process group, a launcher's word counts."""
+    if (known := rank_and_size())[1] > 1:
+        return known
     rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     return (int(rank), int(size)) if rank.isdecimal() and size.isdecimal() else (0, 1)
 
@@ -118,13 +113,14 @@ class PassWatch:
         if torch.is_grad_enabled():
             progress.has_grad = True
             progress.has_backward |= marks.backward is not self._backward
-        progress.may_be_uneven = self._allows_uneven or marks.join is not None
+        progress.may_be_uneven |= self._allows_uneven or marks.is_in_join
         self._count_towards_limit(start)
         outer, _thread.watch = getattr(_thread, "watch", None), self
         try:
             batch = fetch()
         except StopIteration:
             progress.is_exhausted = True
+            progress.closing = time.monotonic() - start if self.record.worker_pids else 0.0
             _delivered[self.record.pid, self.record.origin] -= 1
             raise
         else:
@@ -140,7 +136,7 @@ class PassWatch:
             self._waited(start, progress.workers)
 
     def _count_towards_limit(self, now: float) -> None:
-        key, limit = (self.record.pid, self.record.origin), _limit()
+        key, limit = (self.record.pid, self.record.origin), entry.folder().limit
         if limit and _delivered[key] >= limit and not self._is_in_worker:
             self._progress.is_cut = True
             self._waited(now, self._progress.workers)

@@ -12,7 +12,7 @@ from typing import Any
 from torch.utils.data import Subset
 
 from torchferry._doctor import entry
-from torchferry._doctor.records import Batch, Effort, Insight, Reading
+from torchferry._doctor.records import NOTABLE_BYTES, Batch, Effort, Insight, Reading
 from torchferry._doctor.watch.digests import digest
 from torchferry._doctor.watch.draws import DrawWatch
 from torchferry._doctor.watch.hot_lines import sampler_of
@@ -46,12 +46,13 @@ class _Reader:
     def may_digest(self) -> bool:
         return self.digest_seconds < _DIGEST_SECONDS + _DIGEST_SHARE * (time.monotonic() - self._born)
 
-    def work_on(self, effort: Effort) -> None:
+    def work_on(self, effort: Effort, *, may_copy: bool) -> None:
         """In a worker."""
         is_first, self.effort = self.effort is None, effort
         if is_first:
             with looking_at("a worker's memory"):
-                self._memory = MemoryWatch()
+                self._memory = MemoryWatch(follows_copies=may_copy)
+            if may_copy:
                 atexit.register(self.measure_memory, even_if_early=True)
 
     def measure_memory(self, *, even_if_early: bool = False) -> None:
@@ -93,7 +94,7 @@ class _ReadingWatch:
                 if not is_reseeded:
                     self._draws = DrawWatch(recipe)
                     self._insight.draws = self._draws.draws
-            self._reader.work_on(self.effort)
+            self._reader.work_on(self.effort, may_copy=reading.heaviest[1] >= NOTABLE_BYTES)
         save(reading)
         save(self.effort)
 
@@ -143,7 +144,8 @@ class _ReadingWatch:
             self._insight.hot_lines = dict(self._lines.most_common(_HOTTEST_KEPT))
             save(self._insight)
         save(self.effort)
-        self._reader.measure_memory()
+        if self.effort.batches > 1:  # The loop is waiting for the first.
+            self._reader.measure_memory()
 
 
 class WatchedFetcher(Fetcher):

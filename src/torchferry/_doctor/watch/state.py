@@ -36,7 +36,7 @@ class State:
 
 
 def _function_in(member: Any) -> types.FunctionType | None:
-    function = member.fget if type(member) is property else member
+    function: Any = member.fget if type(member) is property else member
     function = function.__func__ if type(function) in (staticmethod, classmethod) else function
     return function if type(function) is types.FunctionType else None
 
@@ -116,7 +116,7 @@ class _Walk:
         self.state.heaviest = max(self.state.heaviest, (path, _weight(value)), key=lambda pair: pair[1])
 
     def _visit_object(self, path: str, value: Any, names: frozenset[str]) -> None:
-        cls = type(value)
+        cls: Any = type(value)
         self.state.digests[path] = digest(cls.__qualname__)
         if cls is functools.partial:
             self._pending.extend(

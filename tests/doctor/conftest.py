@@ -1,0 +1,52 @@
+import dataclasses
+import json
+import re
+import socket
+from pathlib import Path
+
+import pytest
+import support
+
+
+@dataclasses.dataclass
+class Visit:
+    """One call of the doctor. Its programs name the finding that a line should get in a comment at its end."""
+
+    script: Path
+    status: int
+    out: str
+    err: str
+    report: dict
+
+    def marked(self, pattern=r"[a-z]+(?:-[a-z]+)+"):
+        lines = enumerate(self.script.read_text().splitlines(), 1)
+        marks = ((re.search(rf"  # ({pattern})$", line), number) for number, line in lines)
+        return {(mark[1], f"{self.script}:{number}") for mark, number in marks if mark}
+
+    def found(self, *, without="input-bound"):
+        return {(each["code"], each["location"]) for each in self.report["findings"] if each["code"] != without}
+
+
+@pytest.fixture
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@pytest.fixture
+def torchrun(free_port):
+    addresses = ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={free_port}"]
+    return ["torchrun", "--nproc-per-node=2", *addresses]
+
+
+@pytest.fixture(scope="session")
+def visit(tmp_path_factory):
+    def call(script, *args, options=(), launcher=(), env=None):
+        folder, script = tmp_path_factory.mktemp("visit"), Path(__file__).parent / "programs" / script
+        command = [*support.FERRY, "doctor", "--json", folder / "report.json", *options, *launcher, script, *args]
+        done = support.execute(command, cwd=folder, env=env)
+        assert "Could not look at" not in done.stdout, done.stdout
+        report = json.loads((folder / "report.json").read_text())
+        return Visit(script, done.returncode, done.stdout, done.stderr, report)
+
+    return call

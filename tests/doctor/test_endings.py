@@ -1,0 +1,95 @@
+"""However the program ends, the report appears and nothing is left."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+import support
+
+DOCTOR = [*support.FERRY, "doctor"]
+ENDLESS = Path(__file__).parent / "programs" / "endless.py"
+
+
+def assert_stopped_cleanly(done):
+    assert (done.report["ending"], done.status) == ("stopped", 1), done.err
+    assert done.found() == done.marked()
+    assert "rank 0 took 12 steps" in done.out
+    assert "rank 1 took 12 steps" in done.out
+    assert "went on" not in done.out
+    assert "Traceback" not in done.err
+
+
+def test_batches_ends_spawned_ranks_and_their_parent(visit):
+    assert_stopped_cleanly(visit("endless.py", "nothing", "spawn", options=["--batches", "12"]))
+
+
+def test_batches_ends_torchrun_and_the_shell_around_it(visit, torchrun):
+    shell = ["sh", "-c", '"$@"; echo went "on"', "sh", Path(support.PYTHON[0]).with_name("torchrun"), *torchrun[1:]]
+    done = visit("endless.py", options=["--batches", "12"], launcher=shell)
+    assert_stopped_cleanly(done)
+
+
+def test_a_killed_rank_still_gives_its_findings(visit):
+    done = visit("endless.py", "killed", "fork")
+    assert (done.report["ending"], done.status) == ("failed", 1)
+    assert done.found() == done.marked()
+
+
+def test_ctrl_c_ends_a_hang_and_gives_the_report(tmp_path):
+    (temporary := tmp_path / "tmp").mkdir()
+    command = [*DOCTOR, "--json", tmp_path / "report.json", ENDLESS, "hangs", "fork"]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+    with subprocess.Popen(command, env={**os.environ, "TMPDIR": str(temporary)}, **options) as doctor:
+        try:
+            assert "hanging\n" in doctor.stdout
+            family = psutil.Process(doctor.pid).children(recursive=True)
+            os.killpg(doctor.pid, signal.SIGINT)
+            assert any("Ctrl-C again" in line for line in doctor.stderr)
+            doctor.send_signal(signal.SIGINT)
+            out, _ = doctor.communicate(timeout=60)
+            assert all(each.status() == psutil.STATUS_ZOMBIE for each in psutil.wait_procs(family, timeout=1)[1])
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(doctor.pid, signal.SIGKILL)
+    assert "same-order-every-epoch" in out
+    assert json.loads((tmp_path / "report.json").read_text())["ending"] == "interrupted"
+    assert not list(temporary.glob("torchferry*"))
+
+
+@pytest.mark.parametrize(
+    ("source", "status", "words"),
+    [
+        ("pass", 0, "No DataLoader was iterated"),
+        ("raise SystemExit(1)", 3, "failed with exit status 1"),
+        ("import os; os.kill(os.getpid(), 9)", 3, "died (Killed"),
+        ("import os, time; os.kill(os.getppid(), 15); time.sleep(99)", 130, "was interrupted"),
+    ],
+)
+def test_the_exit_status_without_findings(tmp_path, source, status, words):
+    done = support.execute([*DOCTOR, support.write_script(tmp_path, source)])
+    assert done.returncode == status
+    assert words in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        ([], "nothing to run"),
+        (["absent.py"], "cannot find the script"),
+        (["--batches", "0", "script.py"], "--batches"),
+        (["--json", "absent/report.json", "script.py"], "cannot write in the folder"),
+        (["--html", ".", "script.py"], "is a directory"),
+        (["--json", "script.py", "script.py"], "is a script"),
+    ],
+)
+def test_a_wrong_call_is_refused_before_the_run(tmp_path, words, complaint):
+    script = support.write_script(tmp_path, "print('ran')")
+    done = support.execute([*DOCTOR, *words], cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert complaint in done.stderr
+    assert script.read_text() == "print('ran')"

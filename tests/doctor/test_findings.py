@@ -1,0 +1,52 @@
+"""Each program gets the findings that its comments name, at those lines, and no other."""
+
+import pytest
+
+
+def assert_as_marked(visit):
+    assert visit.report["ending"] == "finished", visit.err
+    assert visit.found() == visit.marked(), visit.out
+    assert visit.status == 1
+
+
+def test_faults_of_workers_their_remedies_and_their_lookalikes(visit):
+    done = visit("workers.py")
+    assert_as_marked(done)
+    messages = "\n".join(finding["message"] for finding in done.report["findings"])
+    for path in ("dataset.transform.args[0]", "dataset.options['length']", "CROP", "dataset.texts", "dataset.pending"):
+        assert path in messages
+    repairs = {repair["message"].partition(":")[0] for repair in done.report["repairs"]}
+    assert {"repeated stream", "by value"} <= repairs
+    assert "repeated stream" in done.out
+
+
+def test_faults_of_ranks_their_remedies_and_their_lookalikes(visit):
+    assert_as_marked(visit("ranks.py"))
+
+
+@pytest.mark.frameworks
+def test_lightning(visit, free_port):
+    assert_as_marked(visit("with_lightning.py", env={"MASTER_PORT": str(free_port)}))
+
+
+@pytest.mark.frameworks
+def test_accelerate_under_torchrun(visit, torchrun):
+    done = visit("with_accelerate.py", launcher=torchrun)
+    assert_as_marked(done)
+    users_lines = {location for _, location in done.marked("loader") | done.marked()}
+    assert {loader["location"] for loader in done.report["loaders"]} == users_lines
+
+
+def test_the_profile_blames_the_right_side(visit):
+    done = visit("timed.py", "0")
+    assert done.status == 0
+    assert done.found(without=None) == done.marked()
+    slow_data, slow_step = done.report["loaders"]
+    assert slow_data["wait_share"] > 0.5 > slow_step["wait_share"]
+    assert slow_data["recommended_num_workers"] > 1
+    assert slow_data["expected_speedup"] > 1.5
+    assert (slow_step["recommended_num_workers"], slow_step["expected_speedup"]) == (1, 1)
+    [(_, hot_line)] = done.marked("hot")
+    assert f"% {hot_line}" in done.out
+    assert "slowest    dataset[13]" in done.out
+    assert "Loading is not the problem." in done.out

@@ -1,0 +1,113 @@
+"""The journal's format, the digests, and the test of overlap."""
+
+import os
+import random
+
+import numpy as np
+import support
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from torchferry._doctor.journal import Journal, read_journal
+from torchferry._doctor.judge.overlap import count_shared
+from torchferry._doctor.records import Gap, Progress
+from torchferry._doctor.watch.digests import digest
+from torchferry._doctor.watch.state import look_into
+
+
+@given(st.lists(st.tuples(st.integers(0, 4), st.text(max_size=300))))
+def test_a_journal_gives_the_last_version_of_each_record(tmp_path_factory, writes):
+    path = str(tmp_path_factory.mktemp("journal") / "file")
+    journal, records = Journal(path), {}
+    for key, text in writes:
+        record = records.setdefault(key, Gap(key, ""))
+        record.text = text
+        journal.save(record)
+    assert [(each.pid, each.text) for each in read_journal(path)] == [(key, each.text) for key, each in records.items()]
+
+
+def test_a_journal_does_not_grow_with_the_batches_and_survives_a_torn_end(tmp_path):
+    path = str(tmp_path / "file")
+    journal, progress = Journal(path), Progress(1, 0.0, 0.0)
+    for progress.batches in range(1000):
+        journal.save(progress)
+    size = os.path.getsize(path)
+    assert size < 1000
+    journal.save(Gap(1, "x" * 100))
+    os.truncate(path, size + 50)
+    assert [record.batches for record in read_journal(path)] == [999]
+
+
+def test_a_full_folder_stops_the_notes_and_not_the_program(visit, tmp_path):
+    source = """
+        import os, sys, time
+        from torch.utils.data import DataLoader
+        from torchferry._doctor import entry
+
+        list(DataLoader(range(3)))
+        with open(entry.folder().new_journal(), "wb") as file:
+            file.truncate(2**27)
+        while not entry.folder().is_full():
+            time.sleep(0.1)
+        os.truncate(file.name, 0)
+        before = entry.folder().size()
+        assert len(list(DataLoader(range(9), num_workers=1))) == 9
+        assert entry.folder().size() == before
+    """
+    done = visit(support.write_script(tmp_path, source))
+    assert done.status == 0, done.err
+    assert [loader["batches"] for loader in done.report["loaders"]] == [3]
+    assert "were not examined" in done.out
+
+
+@given(st.integers(0, 2**32), st.integers(3, 3000))
+def test_readers_of_one_set_of_records_share_it_and_readers_of_halves_do_not(seed, size):
+    rng = random.Random(seed)
+    first, second = rng.sample(range(size), size), rng.sample(range(size), size)
+    assert count_shared(first, second, are_complete=True) == size
+    assert not count_shared(first[::2], first[1::2], are_complete=True)
+
+
+@given(st.integers(0, 2**32), st.integers(1, 10**5), st.integers(30, 2000), st.booleans())
+def test_equal_values_by_chance_are_not_sharing(seed, values, size, are_complete):
+    rng = random.Random(seed)
+    first, second = (rng.choices(range(values), k=size) for _ in range(2))
+    assert not count_shared(first, second, are_complete=are_complete)
+
+
+def samples():
+    big = torch.arange(10.0**6).view(1000, 1000)
+    tensors = [big, big.T, big[1], big[2].bfloat16(), torch.ones(2, requires_grad=True), torch.eye(2).to_sparse()]
+    arrays = [np.arange(10**5), np.arange(10**5)[::-1], np.array(["a", None]), np.float32(1.5)]
+    return [*tensors, *arrays, {"a": {"x", "y"}}, {"a": {"x", "z"}}, "\udcff", b"x", 2**70, (1, 2), (2, 1)]
+
+
+def test_digests_tell_values_apart_and_agree_between_processes():
+    here = list(map(digest, samples()))
+    assert len(set(here)) == len(here)
+    assert support.in_child(lambda: list(map(digest, samples()))) == here
+
+
+def test_the_look_into_a_dataset_is_bounded_and_runs_none_of_its_code():
+    class Chain:
+        def __init__(self, inner):
+            self.inner, self.unread = inner, 1
+
+        def __getitem__(self, index):
+            return self.inner[index] + self.costly
+
+        @property
+        def costly(self):
+            raise AssertionError
+
+        def __getattr__(self, name):
+            raise AssertionError
+
+    dataset = None
+    for _ in range(2000):
+        dataset = Chain(dataset)
+    paths = look_into(dataset, None).digests
+    assert "dataset.inner.inner" in paths
+    assert "dataset.unread" not in paths
+    assert len(paths) < 500
