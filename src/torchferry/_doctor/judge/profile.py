@@ -143,7 +143,7 @@ def _advise(profile: Profile, cores: float) -> Profile:
             workers = profile.num_workers
             where = f", starting at {profile.hot_lines[0][0]}" if profile.hot_lines else ""
             advice = f"More workers would not help on {count(round(cores) or 1, 'core')}. Make loading cheaper{where}."
-        if last.setup.is_stream and not any(reader.effort.knows_of_workers for reader in last.readers):
+        if last.setup.is_stream and not any(reader.effort.knows_of_workers for reader in last.readers_in_use):
             advice += " A stream gains from workers only if each reads its own share: see torchferry.shard."
     return dataclasses.replace(profile, recommended_workers=workers, speedup=speedup, advice=advice)
 

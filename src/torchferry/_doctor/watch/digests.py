@@ -53,8 +53,8 @@ def _tensor_bytes(tensor: torch.Tensor) -> bytes:
                 tensor = tensor.transpose(0, tensor.shape.index(max(tensor.shape)))[::2]
             tensor = tensor.contiguous()
         address, width, size = tensor.data_ptr(), tensor.element_size(), tensor.numel()
-    if not (address and size):
-        return b""
+    if size <= _MOST_ELEMENTS or not address:
+        return ctypes.string_at(address, size * width) if address else b""
     return b"".join(
         ctypes.string_at(address + run.start * width, (run.stop - run.start) * width) for run in _runs(size)
     )
@@ -100,6 +100,8 @@ def _parts(value: Any) -> Iterable[Any]:
 
 
 def digest(value: Any) -> int:
+    if type(value) is torch.Tensor:
+        return xxhash.xxh3_64_intdigest(_tensor_bytes(value))
     digester = _Digester()
     digester.add(value, 0)
     return digester.hash.intdigest()

@@ -89,6 +89,8 @@ class PassWatch:
         self._progress = Progress(record.pid, record.start, end=record.start)
         self._backward, self._cpu = marks.backward, time.thread_time()
         self._asker = threading.get_ident()
+        #: What the doctor has spent in the current wait, which is not the loader's fault.
+        self.excused = 0.0
 
     @contextlib.contextmanager
     def starting(self, worker_pids: Callable[[], list[int]]) -> Iterator[None]:
@@ -146,7 +148,8 @@ class PassWatch:
     def _waited(self, start: float, workers: int) -> None:
         progress = self._progress
         progress.end, progress.workers = time.monotonic(), workers
-        progress.waiting += progress.end - start
+        progress.waiting += max(progress.end - start - self.excused, 0)
+        self.excused = 0.0
         progress.transport = self._stats.transport_seconds - self._transport_before
         if self.is_recorded:
             save(progress)

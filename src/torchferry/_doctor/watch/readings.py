@@ -18,12 +18,12 @@ from torchferry._doctor.watch.draws import DrawWatch
 from torchferry._doctor.watch.hot_lines import sampler_of
 from torchferry._doctor.watch.memory import MemoryWatch
 from torchferry._doctor.watch.notes import looking_at, save
-from torchferry._doctor.watch.passes import pass_under_way
+from torchferry._doctor.watch.passes import PassWatch, pass_under_way
 from torchferry._doctor.watch.state import look_into
 from torchferry._loader.fetching import Fetcher
-from torchferry._loader.protocol import Begin
+from torchferry._loader.protocol import Begin, Notes
 from torchferry._loader.recipe import Recipe
-from torchferry._loader.streams import Place, Stream
+from torchferry._loader.streams import Place
 
 #: Of a reading: the samples that are noted, and the batches that get a place on the timeline.
 _MOST_SAMPLES, _MOST_SPANS = 4096, 200
@@ -74,7 +74,7 @@ def _loads_one_by_one(dataset: Any) -> bool:
 
 
 class _ReadingWatch:
-    def __init__(self, recipe: Recipe, local_to: float | None, *, is_reseeded: bool) -> None:
+    def __init__(self, recipe: Recipe, owner: PassWatch | None, *, is_reseeded: bool) -> None:
         pid, start = os.getpid(), time.monotonic()
         self._is_stream, self._name = recipe.is_stream, type(recipe.dataset).__qualname__
         self._reader, self._sampler = _reader_of(pid), sampler_of(pid)
@@ -82,8 +82,8 @@ class _ReadingWatch:
         self._lines: collections.Counter[str] = collections.Counter()
         self._samples = self._saved_milliseconds = 0
         self._draws: DrawWatch | None = None
-        reading = Reading(pid, start, local_to)
-        if local_to is None:
+        self._owner, reading = owner, Reading(pid, start, owner.record.start if owner else None)
+        if owner is None:
             with looking_at(f"the attributes of {self._name}"):
                 state = look_into(recipe.dataset, recipe.collate_fn)
                 reading.state, reading.heaviest, reading.seeds_itself = (
@@ -133,6 +133,7 @@ class _ReadingWatch:
         if batch.indices or batch.digests or effort.batches < _MOST_SPANS:
             save(batch)
         effort.batches += 1
+        self._excuse()
 
     def finish_batch(self) -> None:
         follows_draws = self._draws is not None and self._draws.draws and self.effort.batches <= _DRAW_BATCHES
@@ -146,14 +147,19 @@ class _ReadingWatch:
         save(self.effort)
         if self.effort.batches > 1:  # The loop is waiting for the first.
             self._reader.measure_memory()
+        self._excuse()
+
+    def _excuse(self) -> None:
+        if self._owner:
+            self._owner.excused += time.monotonic() - self._end
 
 
 class WatchedFetcher(Fetcher):
     def __init__(self, recipe: Recipe, begin: Begin | None, place: Place | None = None) -> None:
         owner = pass_under_way()
         is_recorded = owner.is_recorded if owner else not entry.folder().is_full()
-        local_to, is_reseeded = owner.record.start if owner else None, bool(begin and begin.reseed)
-        self._watch = _ReadingWatch(recipe, local_to, is_reseeded=is_reseeded) if is_recorded else None
+        is_reseeded = bool(begin and begin.reseed)
+        self._watch = _ReadingWatch(recipe, owner, is_reseeded=is_reseeded) if is_recorded else None
         super().__init__(recipe, begin, place)
         is_listed = recipe.is_batched and not recipe.is_stream and not self._gather
         self._times_each = is_listed and _loads_one_by_one(recipe.dataset)
@@ -166,8 +172,6 @@ class WatchedFetcher(Fetcher):
             samples = self._fetch_each(indices, watch) if self._times_each else super().fetch(indices)
         finally:
             watch.effort.fetch += (seconds := watch.leave())
-        if isinstance(self.stream, Stream):
-            watch.effort.knows_of_workers = self.stream.knows_of_workers
         if not self._times_each:
             watch.note_time(seconds, indices)
         if self._recipe.is_batched:
@@ -183,6 +187,12 @@ class WatchedFetcher(Fetcher):
             watch.note_time((end := time.monotonic()) - start, index)
             start = end
         return samples
+
+    def notes(self) -> Notes | None:
+        notes = super().notes()
+        if self._watch and notes and notes.first:
+            self._watch.effort.knows_of_workers = notes.first.looked or notes.first.sharded
+        return notes
 
     def collate(self, samples: Any, indices: Any) -> Any:
         if (watch := self._watch) is None:
