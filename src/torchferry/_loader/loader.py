@@ -1,7 +1,6 @@
 """`torchferry.DataLoader`."""
 
-import sys
-from collections.abc import Callable, Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -13,6 +12,7 @@ from torchferry._loader import progress
 from torchferry._loader.accelerate_prepare import watch_accelerate
 from torchferry._loader.course import stream_deal
 from torchferry._loader.iterator import make_iterator
+from torchferry._loader.lightning_checkpoints import watch_fit_loops
 from torchferry._loader.options import HasOptions, options_of
 from torchferry._loader.peers import rank_and_size
 from torchferry._loader.shared_order import Source
@@ -21,6 +21,7 @@ from torchferry._loader.stats import stats_of
 T_co = TypeVar("T_co", covariant=True)
 
 watch_accelerate()
+watch_fit_loops()
 
 
 class DataLoader(torch.utils.data.DataLoader[T_co], HasOptions):
@@ -99,19 +100,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co], HasOptions):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches consumed so far. With `distributed=True` it covers all ranks."""
-        mark = self._progress.mark
-        if sys._getframe(1).f_globals.get("__name__", "").startswith(("lightning.", "pytorch_lightning.")):
-            mark = self._as_lightning_counts(mark)
-        return progress.save(self, self._progress, mark)
-
-    def _as_lightning_counts(self, mark: progress.Mark) -> progress.Mark:
-        """Lightning holds one batch back from a loader with no length, and never exhausts a loader that has one."""
-        if mark.position is None or self._progress.is_loaded:
-            return mark
-        if not isinstance(self.dataset if private.is_stream(self) else private.index_sampler(self), Sized):
-            earlier: progress.Mark = self._progress.earlier
-            return earlier
-        return mark.next_epoch(self.distributed) if mark.batches >= len(self) else mark
+        return progress.save(self, self._progress, self._progress.mark)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Have the next iteration go on from a position that `state_dict` gave."""
