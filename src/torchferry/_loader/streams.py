@@ -60,8 +60,20 @@ def _shards_itself(recipe: Recipe) -> bool:
     return "get_worker_info" in words or bool(has_users_init) or knows_of_ranks(recipe.dataset)
 
 
+def _state_omits_a_buffer(obj: Any) -> bool:
+    """Hugging Face's state leaves out the records in a shuffle buffer, so resuming from it would lose them."""
+    is_theirs = type(obj).__module__.startswith("datasets.")
+    pending = [holdings.attributes(obj).get("_ex_iterable")] if is_theirs else []
+    for stage in pending:
+        inner = holdings.attributes(stage)
+        pending += filter(None, [inner.get("ex_iterable"), *inner.get("ex_iterables", ())])
+    return any(type(stage).__name__ == "BufferShuffledExamplesIterable" for stage in pending)
+
+
 def is_stateful(obj: Any) -> bool:
     """A stream that is also an nn.Module has these methods for its weights."""
+    if _state_omits_a_buffer(obj):
+        return False
     methods = (getattr(type(obj), name, None) for name in ("state_dict", "load_state_dict"))
     return all(callable(method) and method.__module__ != "torch.nn.modules.module" for method in methods)
 
