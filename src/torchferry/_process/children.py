@@ -10,6 +10,7 @@ import os
 import pickle
 import signal
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -88,6 +89,7 @@ def _warm_up() -> None:
 
 
 def _preparation(name: str) -> dict[str, Any]:
+    vars(sys.modules["__main__"]).setdefault("__spec__", None)  # multiprocessing needs it, and pdb removes it.
     data = multiprocessing.spawn.get_preparation_data(name)
     return {key: value for key, value in data.items() if not key.startswith("init_main")} | {
         "sys_path": interpreter.search_path()
