@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 
+import numpy as np
 import pytest
 import support
 from hypothesis import given
@@ -103,6 +104,15 @@ def test_writers_that_seek_do_not_disturb_each_other(start_method):
     with tempfile.TemporaryFile() as file:
         torchferry.spawn(write, (file,), nprocs=2, start_method=start_method)
         assert (file.tell(), file.read()) == (0, bytes(range(200)))
+
+
+@pytest.mark.parametrize("start_method", ["spawn", "fork"])
+def test_the_parent_writes_after_a_child_that_seeks(tmp_path, start_method):
+    with open(tmp_path / "arrays", "wb") as file:
+        in_child(lambda file: [np.save(file, [number]) for number in (1, 2)], file, start_method=start_method)
+        np.save(file, [3])
+    with open(tmp_path / "arrays", "rb") as file:
+        assert [np.load(file).item() for _ in range(3)] == [1, 2, 3]
 
 
 @pytest.mark.parametrize("start_method", ["spawn", "fork"])

@@ -1,4 +1,6 @@
+import contextlib
 import gc
+import logging
 import os
 import sqlite3
 import threading
@@ -62,7 +64,7 @@ def test_all_objects_are_searched_once_at_most(tmp_path, monkeypatch):
     Inheritance(None)
     searches, get_objects = [], gc.get_objects
     monkeypatch.setattr(gc, "get_objects", lambda: searches.append(1) or get_objects())
-    with open(tmp_path / "log", "w") as log:
+    with open(tmp_path / "log", "w") as log, contextlib.closing(logging.FileHandler(tmp_path / "handled")):
         for _ in range(2):
             list(
                 torchferry.DataLoader([1], num_workers=1, collate_fn=lambda _: log.name, multiprocessing_context="fork")

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import support
 import torch
 from support import in_child
 
@@ -80,6 +81,36 @@ def test_holding_copying_and_sending_do_not_build_it():
     assert in_child(lambda model: model.helper(torch.tensor(-1)).item(), model) == 0
     assert in_child(lambda model: None, model, start_method="fork") is None
     assert not built
+
+
+def test_globals_and_class_attributes_are_built_only_where_they_are_used(tmp_path):
+    script = """
+        import os, torch, torchferry
+
+        def build():
+            print("built")
+            return {"pid": os.getpid()}
+
+        EARLY = torchferry.per_process(build)
+
+        def main():
+            global LATE
+            LATE = torchferry.per_process(build)
+
+            class Stream(torch.utils.data.IterableDataset):
+                table = torchferry.per_process(build)
+
+                def __iter__(self):
+                    EARLY.update(seen=True)
+                    yield EARLY["pid"] == LATE["pid"] == self.table["pid"] == os.getpid()
+
+            for method in ("fork", "spawn"):
+                assert all(torchferry.DataLoader(Stream(), num_workers=1, multiprocessing_context=method))
+
+        if __name__ == "__main__":
+            main()
+    """
+    assert support.succeed([*support.PYTHON, support.write_script(tmp_path, script)]).stdout == "built\n" * 6
 
 
 class Reader:

@@ -1,7 +1,8 @@
 """The open files that a fork inherits: its own position in each that it reads, and nothing written twice or lost.
 
 Readers are dealt with by descriptor, whichever library opened them. Writers have buffers, so their objects must be
-found: near the child's content, or failing that among all objects, once for each descriptor.
+found: near the child's content, the log handlers or the script's globals, or else among all objects, once for each
+descriptor.
 """
 
 import collections
@@ -22,7 +23,7 @@ from torchferry._errors import warn_once
 from torchferry._transfer import descriptors, writers
 from torchferry._transfer.compression import WRITER_REASON, WRITER_REMEDY
 
-#: The search near the content looks at this many objects, and this many members of each, in about a millisecond.
+#: A search near one root looks at this many objects, and this many members of each, in about a millisecond.
 _MOST_OBJECTS, _MOST_MEMBERS = 1000, 50
 #: Shared memory, of which each epoch makes more, and on which no file object is kept.
 _MEMORY_PREFIXES = ("/memfd:torchferry-", "/dev/shm/torch_", "/dev/shm/pym-", "/dev/shm/psm_")
@@ -93,8 +94,10 @@ def _search(wanted: dict[int, os.stat_result], content: Any) -> None:
         known = set(_raw_files().values())
         return {(fd, status.st_dev, status.st_ino) for fd, status in wanted.items() if fd not in known}
 
-    if missing() - _without_object:
-        _note_files(_near(content))
+    log_handlers = [reference() for reference in getattr(sys.modules.get("logging"), "_handlerList", ())]
+    for root in (content, log_handlers, vars(sys.modules["__main__"])):
+        if missing() - _without_object:
+            _note_files(_near(root))
     # Elsewhere than on Linux, a file with no name cannot be told from the shared memory that each epoch makes.
     if any(_platform.LINUX or wanted[fd].st_nlink for fd, _, _ in missing() - _without_object):
         _note_files(gc.get_objects())

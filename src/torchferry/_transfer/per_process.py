@@ -14,11 +14,14 @@ T = TypeVar("T")
 
 #: These ask the class of everything that they come across, which is no use of the object.
 _SCANNERS = (
-    *("copy", "pickle", "cloudpickle", "dill", "multiprocessing.reduction", "torch.serialization"),
+    *("copy", "dataclasses", "pickle", "cloudpickle", "dill", "multiprocessing.reduction", "torch.serialization"),
     *("torch.nn.modules.module", "torchferry._transfer", "torchferry._process", "torchferry._doctor"),
 )
 _SCANNER_PREFIXES = tuple(f"{name}." for name in _SCANNERS)
-_OWN_NAMES = frozenset(("__reduce__", "__reduce_ex__", "__setstate__", "__deepcopy__", "__torch_function__"))
+#: Never passed on: copying asks for the first four, and an abstract class asks its attributes for the last.
+_OWN_NAMES = frozenset(
+    ("__reduce__", "__reduce_ex__", "__setstate__", "__deepcopy__", "__torch_function__", "__isabstractmethod__")
+)
 
 #: Stands for this process. Unlike a pid, it is never used again.
 _this_process = object()

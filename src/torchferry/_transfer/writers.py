@@ -1,7 +1,7 @@
 """Files that several processes have open for writing.
 
 They share one position, so that each write lands after the last and none is overwritten. A process that seeks or
-reads wants a position of its own, and gets it at that moment, without moving anyone else's.
+reads wants a position of its own, and gets it at that moment.
 """
 
 import atexit
@@ -57,6 +57,8 @@ class SharedPosition:
 
     def _part(self) -> io.FileIO:
         raw: io.FileIO = self._raw()
+        shared = os.dup(raw.fileno())
+        weakref.finalize(raw, os.close, shared).atexit = False
         try:
             take_own_position(raw.fileno(), self._position)
         except OSError as error:
@@ -69,7 +71,18 @@ class SharedPosition:
             warn_once(message)  # Right as it is, if only one process uses the file.
         for name in _OVERRIDDEN:
             vars(raw).pop(name, None)
+        if not raw.readable():
+            moves = (io.FileIO.write, io.FileIO.seek)
+            vars(raw).update({move.__name__: functools.partial(self._lead, shared, move) for move in moves})
         return raw
+
+    def _lead(self, shared: int, move: Any, *args: Any) -> Any:
+        """Keep the shared position past what is written here, or the others' next write would land on it."""
+        raw = self._raw()
+        result = move(raw, *args)
+        if (reached := min(raw.tell(), os.fstat(shared).st_size)) > os.lseek(shared, 0, os.SEEK_CUR):
+            os.lseek(shared, reached, os.SEEK_SET)
+        return result
 
 
 def own_attributes(file: Any) -> dict[str, Any]:
