@@ -94,6 +94,9 @@ class Functions:
         attributes = {name: getattr(function, name) for name in _ATTRIBUTES} | {"__dict__": vars(function)}
         with contextlib.suppress(NameError):  # From Python 3.14 they are evaluated here, and may name what is absent.
             attributes["__annotations__"] = function.__annotations__
-        used = [function.__globals__.get(name) for name in overlay.names_in(function.__code__)[0]]
-        state = (attributes, contents, assignments, sender, _submodules_used(function, [*used, *contents.values()]))
+        used = {name: function.__globals__.get(name) for name in overlay.names_in(function.__code__)[0]}
+        # pytest compiles asserts to read globals such as "@pytest_ar", which a plain import of the module lacks.
+        injected = [overlay.Assignment(home, name, value) for name, value in used.items() if name.startswith("@")]
+        submodules = _submodules_used(function, [*used.values(), *contents.values()])
+        state = (attributes, contents, assignments + injected, sender, submodules)
         return _make, (function.__code__, home, cells), state, None, None, _fill
