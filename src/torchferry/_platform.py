@@ -7,6 +7,7 @@ import ctypes
 import errno
 import mmap
 import os
+import shutil
 import socket
 import sys
 import tempfile
@@ -35,6 +36,17 @@ def out_of_memory(size: int, error: OSError) -> BaseException:
         f"out of memory: torchferry could not get {size / 2**20:,.1f} MiB of shared memory ({error.strerror}). "
         f"Lower batch_size, num_workers or prefetch_factor, keep fewer batches, or give the job more {where}."
     )
+
+
+def descriptor_limit() -> int:
+    """How many files this process may have open."""
+    limit = -1 if sys.platform == "win32" else os.sysconf("SC_OPEN_MAX")
+    return sys.maxsize if limit < 0 else limit
+
+
+def room_in_dev_shm() -> int:
+    """The free bytes where torch keeps its shared memory, on the systems that bound it."""
+    return shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else sys.maxsize
 
 
 def anonymous_file(purpose: str, size: int = 0) -> int:

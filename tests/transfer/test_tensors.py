@@ -93,8 +93,9 @@ def test_backward_through_a_non_leaf_tensor_is_an_error():
     assert in_child(use, torch.ones(2, requires_grad=True) * 3) == [3, 3]
 
 
-@pytest.mark.parametrize("can_move", [True, False])
-def test_tensors_are_shared_and_arrays_are_private(can_move, monkeypatch):
+@pytest.mark.parametrize(("can_move", "descriptors"), [(True, 256), (False, 256), (False, 4096)])
+def test_tensors_are_shared_and_arrays_are_private(can_move, descriptors, monkeypatch):
+    monkeypatch.setattr(_platform, "descriptor_limit", lambda: descriptors)
     monkeypatch.setattr(_torch_private, "CAN_MOVE_STORAGE", can_move and _torch_private.CAN_MOVE_STORAGE)
     tensors, array = [torch.zeros(3) for _ in range(400)], np.zeros(10_000)
     outside_view = tensors[0][1:]
@@ -109,6 +110,13 @@ def test_tensors_are_shared_and_arrays_are_private(can_move, monkeypatch):
     assert (torch.stack(tensors).unique().tolist(), outside_view.tolist(), array.any()) == ([2], [2, 2], False)
 
 
+def test_an_older_torch_warns_when_it_copies_what_plain_torch_could_share(monkeypatch):
+    monkeypatch.setattr(_platform, "descriptor_limit", lambda: 256)
+    monkeypatch.setattr(_torch_private, "CAN_MOVE_STORAGE", False)
+    with pytest.warns(torchferry.TorchferryWarning, match="share_memory_"):
+        in_child(len, [torch.zeros(1) for _ in range(100)])
+
+
 @pytest.mark.skipif(not _torch_private.CAN_MOVE_STORAGE, reason="this torch frees the memory under the array")
 def test_an_array_that_views_a_sent_tensor_stays_valid():
     tensor = torch.full((1 << 22,), 7.0)
@@ -116,7 +124,7 @@ def test_an_array_that_views_a_sent_tensor_stays_valid():
     assert in_child(lambda _tensor, array: float(array.mean()), tensor, array) == array.mean() == 7
 
 
-@pytest.mark.skipif(not (_platform.LINUX and _torch_private.CAN_MOVE_STORAGE), reason="needs /proc and one arena")
+@pytest.mark.skipif(not _platform.LINUX, reason="needs /proc")
 def test_100_000_tensors_cost_one_descriptor_and_one_mapping():
     def count(tensors):
         torch.save(tensors[0], saved := io.BytesIO())

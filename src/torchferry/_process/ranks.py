@@ -32,6 +32,8 @@ _LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|ncclRemo
 _SETTLE_SECONDS = 5
 #: How long ranks are given to clean up when the caller is interrupted.
 _INTERRUPT_SECONDS = 3
+#: How long a rank is given to act on SIGTERM when another has failed, as in recent torch.
+_TERMINATE_SECONDS = 30
 
 
 class _Rank(Child):
@@ -119,16 +121,14 @@ class RankContext(ProcessContext):
 
     def _fail(self, grace_period: float | None) -> None:
         rank, failure = self._first_failure()
-        with contextlib.suppress(ProcessExitedException):  # torch's own join ends the other ranks.
-            super().join(0) if grace_period is None else super().join(0, grace_period)
-        self._close()
+        self.end(grace_period or 0, _TERMINATE_SECONDS if grace_period is None else grace_period)
         process = self.processes[rank]
         self._error = _raised(rank, process.pid, failure) if failure else _exited(rank, process.pid, process.exitcode)
         raise self._error
 
-    def end(self) -> None:
-        """End the ranks that do not end by themselves."""
-        for step, seconds in (("is_alive", _INTERRUPT_SECONDS), ("terminate", 1), ("kill", 1)):
+    def end(self, before_terminate: float, before_kill: float) -> None:
+        """End the ranks that do not end by themselves, after so many seconds."""
+        for step, seconds in (("is_alive", before_terminate), ("terminate", before_kill), ("kill", _TERMINATE_SECONDS)):
             deadline = time.monotonic() + seconds
             for process in self.processes:
                 getattr(process, step)()
@@ -227,6 +227,6 @@ def spawn(
         while not context.join():
             pass
     except BaseException:
-        context.end()
+        context.end(_INTERRUPT_SECONDS, 1)
         raise
     return context.results

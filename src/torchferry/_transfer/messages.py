@@ -16,8 +16,6 @@ from torchferry._transfer.journey import Route
 from torchferry._transfer.pickler import collector_paused, load_graph, serialize_whole
 from torchferry._transfer.standalone import Call, to_bytes
 
-#: A message with more storages than this takes an arena, and not a descriptor for each.
-_MOST_SHARED_BY_TORCH = 64
 _NUMPY_SCALAR = np.int64().__reduce__()[0]
 
 
@@ -70,6 +68,5 @@ def dump_message(obj: Any, protocol: int | None = None) -> memoryview:
     if not pickled.cargo.tensors:
         return memoryview(pickled.graph)
     blocks, _, layout = pickled.cargo.cut(trim=False)
-    few = len(blocks) <= _MOST_SHARED_BY_TORCH
-    places, _ = sharing.share(blocks, (), pickled.journey, leave_to_torch=len(blocks) if few else 0)
+    places, _ = sharing.share(blocks, (), pickled.journey)
     return _dump_with(ForkingPickler, Call(_unpack, pickled.graph, layout.tensors, places), protocol)

@@ -85,7 +85,7 @@ def _parts(obj: Any, reduction: tuple[Any, ...]) -> Iterator[Step]:
         step, value = pending.popleft()
         if type(value) is Assignment:
             yield value.step, value.value
-        elif id(value) in names or type(value) not in _CONTAINERS:
+        elif id(value) in names or type(value) not in (*_CONTAINERS, collections.OrderedDict):  # Older torch's tables.
             yield names.get(id(value), step), value
         elif id(value) not in opened:
             opened.add(id(value))

@@ -11,12 +11,18 @@ import torch
 
 from torchferry import _platform
 from torchferry import _torch_private as private
-from torchferry._errors import repaired
+from torchferry._errors import repaired, warn_once
 from torchferry._transfer import arena, cargo
-from torchferry._transfer.journey import Journey
+from torchferry._transfer.journey import Journey, Route
 
-#: Where torch cannot move a storage into an arena, this many get a descriptor each and stay live.
-_MOST_SHARED_BY_TORCH = 256
+#: In a message, this many storages get a descriptor each, and more take an arena.
+_FEW = 64
+#: Where torch cannot move a storage into an arena, it shares at most this many itself, so that they stay live.
+_MOST_SHARED_BY_TORCH = 4096
+#: Each takes two descriptors on its way through a queue, and half of the limit is left to the program.
+_DESCRIPTORS_EACH = 4
+#: Linux allows this many mappings a process, and torch needs one for each storage.
+_MOST_MAPPINGS = 65_530
 #: From about here, a descriptor for each storage meets the usual limit of 1024.
 _MANY = 1000
 
@@ -73,14 +79,30 @@ def _viewed_storages(arrays: Sequence[Any]) -> set[int]:
     return viewed
 
 
+def _leave_to_torch(blocks: Sequence[cargo.Block], route: Route) -> bool:
+    """Whether torch shares these storages one by one. Otherwise they all go in one arena."""
+    if private.CAN_MOVE_STORAGE:
+        return route is Route.MESSAGE and len(blocks) <= _FEW
+    if sum(block.size for block in blocks) > _platform.room_in_dev_shm():
+        return False
+    limit = _platform.descriptor_limit()
+    if len(blocks) <= max(min(limit // _DESCRIPTORS_EACH, _MOST_SHARED_BY_TORCH) - len(_shared_unasked), _FEW):
+        return True
+    if len(blocks) < min(limit, _MOST_MAPPINGS):  # Plain torch might have coped, so a program may rely on it.
+        warn_once(
+            f"too many tensors were sent at once for torch {torch.__version__} to share them live, so they were "
+            "copied. A child's writes to its arguments arrive when it ends, and no other write crosses over. "
+            "Call share_memory_() on those that must stay shared, or use torch 2.13 or later."
+        )
+    return False
+
+
 def share(
-    blocks: Sequence[cargo.Block], arrays: Sequence[Any], journey: Journey, *, leave_to_torch: int = 0
+    blocks: Sequence[cargo.Block], arrays: Sequence[Any], journey: Journey
 ) -> tuple[list[cargo.Place], list[Copy]]:
     """Return places for the blocks, to be pickled by multiprocessing's pickler, and the storages that were copied."""
-    if not private.CAN_MOVE_STORAGE and not leave_to_torch:
-        leave_to_torch = max(_MOST_SHARED_BY_TORCH - len(_shared_unasked), 0)
     places: list[cargo.Place] = [(None, 0, 0)] * len(blocks)
-    arenas, unshared = arena.live_arenas(), []
+    arenas, unshared, by_torch = arena.live_arenas(), [], []
     references: dict[arena.Arena, _ArenaReference] = {}
     for position, (address, size, storage) in enumerate(blocks):
         if not size:
@@ -89,13 +111,16 @@ def share(
             if home not in references:
                 references[home] = _ArenaReference(home)
             places[position] = references[home], address - home.address, size
-        elif private.is_shared_by_torch(storage) or (leave_to_torch := leave_to_torch - 1) >= 0:
-            if not private.is_shared_by_torch(storage):
-                _shared_unasked.add(storage)
-            journey.single_use |= torch.multiprocessing.get_sharing_strategy() == "file_system"
-            places[position] = storage, 0, size
+        elif private.is_shared_by_torch(storage):
+            by_torch.append(position)
         else:
             unshared.append(position)
+    if unshared and _leave_to_torch([blocks[position] for position in unshared], journey.route):
+        _shared_unasked.update(blocks[position].owner for position in unshared)
+        by_torch, unshared = by_torch + unshared, []
+    for position in by_torch:
+        journey.single_use |= torch.multiprocessing.get_sharing_strategy() == "file_system"
+        places[position] = blocks[position].owner, 0, blocks[position].size
     if not unshared:
         return places, []
     if len(unshared) >= _MANY:

@@ -9,7 +9,6 @@ import collections
 import contextlib
 import mmap
 import os
-import sys
 import threading
 import time
 import weakref
@@ -19,6 +18,7 @@ from typing import Any
 
 from torchferry._datasets.lines.index import Index, get_index, stamp_of
 from torchferry._datasets.lines.scanning import ENTRY, MAX_LINE_BYTES, line_checksum
+from torchferry._platform import descriptor_limit
 
 # An open file costs three descriptors. Staying below 1,024 keeps the program's own ones usable with select().
 _MOST_OPEN_FILES = 256
@@ -42,8 +42,7 @@ _read_at = getattr(os, "pread", _seek_and_read)
 
 
 def _open_files_allowed() -> int:
-    limit = os.sysconf("SC_OPEN_MAX") if sys.platform != "win32" else -1
-    return _MOST_OPEN_FILES if limit < 0 else min(limit // _DESCRIPTORS_ALLOWED_A_FILE, _MOST_OPEN_FILES)
+    return min(descriptor_limit() // _DESCRIPTORS_ALLOWED_A_FILE, _MOST_OPEN_FILES)
 
 
 class _IndexReplaced(Exception):
