@@ -89,7 +89,8 @@ def running_frames() -> list[types.FrameType]:
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     frames = []
     while frame is not None:
-        frames.append(frame)
+        if frame is not sys._getframe():  # That would be a cycle, which keeps every caller's variables alive.
+            frames.append(frame)
         frame = frame.f_back
     return frames
 
