@@ -8,6 +8,7 @@ INSTALL := DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(BIN)/pip install --quiet $(TORCH)
 .PHONY: test test-stack test-install lint demo bench
 
 test: lint $(VENV)/frameworks.stamp
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n 2 -q
 
 # The launchers and examples, with the slow tests that `make test` leaves out. One downloads a small model.
@@ -16,7 +17,7 @@ test-stack: $(VENV)/frameworks.stamp
 
 # Installs torch and torchferry into an empty environment.
 test-install: $(VENV)/dev.stamp
-	$(BIN)/pytest -q -m slow tests/stack/test_installation.py
+	$(BIN)/pytest -q -m slow tests/stack -k empty_environment
 
 lint: $(VENV)/frameworks.stamp
 	$(BIN)/ruff check .
@@ -28,6 +29,7 @@ demo: $(VENV)/dev.stamp
 	$(BIN)/python examples/demo.py
 
 bench: $(VENV)/frameworks.stamp $(VENV)/bench.stamp
+	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m benchmarks
 
 $(VENV)/dev.stamp: pyproject.toml requirements/dev.txt

@@ -124,3 +124,16 @@ def test_an_object_that_cannot_be_rebuilt_is_a_transfer_error():
 
     with pytest.raises(torch.multiprocessing.ProcessRaisedException, match="could not be rebuilt in the child"):
         in_child(id, Broken())
+
+
+def test_a_connection_is_shared_only_on_purpose():
+    def use(client, given):
+        given.sendall(b"given")
+        with pytest.raises(TransferError, match=r"client\.connection"):
+            client.connection.sendall(b"by accident")
+
+    (ours, theirs), (connection, server) = socket.socketpair(), socket.socketpair()
+    with ours, theirs, connection, server:
+        with pytest.warns(TorchferryWarning, match="mix their traffic"):
+            torchferry.spawn(lambda _rank, client, given: use(client, given), (Holder(connection=connection), theirs))
+        assert ours.recv(99) == b"given"

@@ -28,6 +28,7 @@ from torchferry._loader.slabs import SlabWindow
 from torchferry._loader.stats import Stats
 from torchferry._loader.transport import Arrival
 from torchferry._loader.worker import WorkerProcess
+from torchferry._platform import NativeHandle
 from torchferry._process import channel
 from torchferry._process.children import Launcher
 from torchferry._process.failures import Failure
@@ -74,7 +75,7 @@ class _Seat:
             on_error.callback(ours.close)
             self.logbook = Logbook()
             on_error.callback(self.logbook.close)
-            launcher.start(process, [theirs.fileno(), self.logbook.fd])
+            launcher.start(process, [NativeHandle(theirs.fileno()), self.logbook.fd])
             on_error.pop_all()
         ours.setblocking(False)
 
@@ -200,9 +201,10 @@ class WorkerPool:
                 if not is_dead:
                     return
         except BlockingIOError:
-            if is_dead:
-                self._replace(seat)
+            pass
         except EOFError:
+            is_dead = True
+        if is_dead:
             self._replace(seat)
 
     def _accept(self, seat: _Seat, message: Reply | NewSlab, descriptors: list[int]) -> bool:

@@ -16,8 +16,7 @@ from torchferry._collate import allocation
 from torchferry._loader.protocol import Packed
 from torchferry._loader.slabs import Slab, SlabSupply, SlabWindow, too_many_held
 from torchferry._transfer import cargo
-from torchferry._transfer.journey import Route
-from torchferry._transfer.pickler import collector_paused, load_graph, serialize_whole
+from torchferry._transfer.pickler import collector_paused, load_graph, serialize_batch
 
 #: Several bodies of this size fit in a socket's buffer, so a worker can run ahead of the consumer.
 _LARGEST_IN_MESSAGE = 16 * 1024
@@ -43,12 +42,12 @@ class Packer:
         return torch.UntypedStorage(size)
 
     def pack(self, batch: Any) -> Packed:
-        pickled = serialize_whole(batch, "batch", Route.REPLY)
-        tensor_blocks, array_blocks, layout = pickled.cargo.cut(trim=True)
+        graph, load = serialize_batch(batch)
+        tensor_blocks, array_blocks, layout = load.cut(trim=True)
         places: list[tuple[int | None, int, int]] = []
         small: list[tuple[int, cargo.Block]] = []
         used: dict[int, tuple[Slab, Any]] = {}
-        end = len(pickled.graph)
+        end = len(graph)
         for block in tensor_blocks + array_blocks:
             if self._has_slabs and block.size >= allocation.LARGE:
                 places.append(self._place_in_slab(block, used))
@@ -60,15 +59,15 @@ class Packer:
         if self._has_slabs and end > _LARGEST_IN_MESSAGE:
             slab, buffer = self._supply.lease(end)
             body, used[slab.number] = slab.number, (slab, buffer)
-            _write_body(slab.address, pickled.graph, small)
+            _write_body(slab.address, graph, small)
         else:
             content = bytearray(end)
-            _write_body(_platform.address_of(content), pickled.graph, small)
+            _write_body(_platform.address_of(content), graph, small)
             body = bytes(content)
         for slab, _ in used.values():  # Only now, when nothing can fail any more.
             self._supply.lend(slab)
         count = len(tensor_blocks)
-        return Packed(body, len(pickled.graph), layout, places[:count], places[count:], list(used))
+        return Packed(body, len(graph), layout, places[:count], places[count:], list(used))
 
     def _place_in_slab(self, block: cargo.Block, used: dict[int, tuple[Slab, Any]]) -> tuple[int, int, int]:
         if slab := self._supply.holding(block.address):

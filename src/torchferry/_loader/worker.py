@@ -4,6 +4,7 @@ import contextlib
 import pickle
 import random
 import signal
+import sys
 import time
 from typing import Any
 
@@ -51,6 +52,18 @@ class WorkerProcess(Child):
             private.clear_worker_info()
 
 
+def _seed_torch(seed: int) -> None:
+    """torch formats the stack for each kind of device, which reads source files and is a third of a worker's start."""
+    limit, sys.tracebacklimit = getattr(sys, "tracebacklimit", None), 0
+    try:
+        torch.manual_seed(seed)
+    finally:
+        if limit is None:
+            del sys.tracebacklimit
+        else:
+            sys.tracebacklimit = limit
+
+
 class _Worker:
     _recipe: Recipe
     _place: Place
@@ -73,7 +86,7 @@ class _Worker:
         torch.set_num_threads(1)
         seed = process.base_seed + process.worker_id
         random.seed(seed)
-        torch.manual_seed(seed)
+        _seed_torch(seed)
         np.random.seed(private.numpy_seed(process.base_seed, process.worker_id))
         try:
             if process.failure:

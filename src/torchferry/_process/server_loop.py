@@ -119,7 +119,7 @@ class _Server:
             ended, status = os.waitpid(pid, os.WNOHANG)
             if ended:
                 with self._links.pop(pid) as link, contextlib.suppress(ConnectionError):
-                    link.sendall(b"%d" % os.waitstatus_to_exitcode(status))
+                    link.sendall(b"%d " % os.waitstatus_to_exitcode(status))
 
 
 def main(control: int) -> None:

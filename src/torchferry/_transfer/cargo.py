@@ -85,6 +85,10 @@ def _shelf(number: int) -> Sequence[Any]:
     return shelves.get()[number]
 
 
+#: The ids of what stands for a tensor in a graph.
+OWN_OBJECTS = frozenset(map(id, (operator.getitem, _TENSORS, _shelf)))
+
+
 class Cargo:
     def __init__(self) -> None:
         self.tensors: list[torch.Tensor] = []

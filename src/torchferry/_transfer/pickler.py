@@ -18,12 +18,12 @@ import numpy as np
 import torch
 
 from torchferry._errors import TransferError, repaired
-from torchferry._transfer import cargo, paths, registry
+from torchferry._transfer import cargo, paths, registry, sockets
 from torchferry._transfer.definitions import Definitions, reduce_method
 from torchferry._transfer.functions import reduce_code
 from torchferry._transfer.journey import CannotTravel, Journey, Route
 from torchferry._transfer.left_behind import LeftBehind, Problem, explain, problem_of
-from torchferry._transfer.tensors import Tensors
+from torchferry._transfer.tensors import Tensors, is_bare
 
 _GENERATOR_REMEDY = (
     "Keep the function that makes it and call that where it is needed (for a stream, in __iter__),\n"
@@ -37,6 +37,9 @@ _CLOUDPICKLE_RULES = {
 }
 #: These rebuild a container, which can hold a stand-in without using it.
 _HOLDERS = (copyreg.__newobj__, copyreg.__newobj_ex__, copyreg._reconstructor)  # type: ignore[attr-defined]
+
+#: One pass finds what must be left behind, one what is built from that, and the last one leaves it all.
+_MOST_PASSES = 3
 
 
 @contextlib.contextmanager
@@ -64,7 +67,7 @@ def _refuse_generator(_generator: object) -> Any:
 
 
 def _refuse_channel(_channel: object) -> Any:
-    raise CannotTravel("it is an open connection: it cannot be copied, and processes that share it mix their traffic")
+    raise CannotTravel(sockets.REASON)
 
 
 class Pickler(pickle.Pickler):
@@ -144,7 +147,14 @@ class Pickler(pickle.Pickler):
             or operator.methodcaller("__reduce_ex__", self._protocol)
         )
 
-    def built_from_failures(self) -> dict[int, Exception]:
+    def also_to_leave(self, roots: Mapping[str, Any]) -> dict[int, Exception]:
+        """What this pass sent, and should not have."""
+        found = self._built_from_failures() if self.failures else {}
+        if socket.socket in self._reducers and self.journey.route is Route.LAUNCH:
+            found |= sockets.shared_by_accident((obj for obj, _ in self.reductions.values()), roots)
+        return found
+
+    def _built_from_failures(self) -> dict[int, Exception]:
         """Objects such as `enumerate(generator)`, whose constructor would use a stand-in as soon as it is loaded."""
         failed = {id(obj): error for obj, error in self.failures}
         found: dict[int, Exception] = {}
@@ -197,7 +207,8 @@ def serialize(
     """Pickle what `build` returns. `roots` names its parts, for the paths of what is replaced by stand-ins."""
     registry.wake_rules()
     refused: dict[int, Exception] = {}
-    while True:
+    passed_over: list[Pickler] = []
+    for _ in range(_MOST_PASSES):
         pickler = Pickler(Journey(route, trial=trial), protocol, refused, with_globals)
         try:
             with pickler.journey.under_way(), collector_paused():
@@ -207,9 +218,13 @@ def serialize(
             if isinstance(error, MemoryError) or not isinstance(error, Exception):
                 raise
             raise _unfinished(error, roots, pickler) from None
-        if refused or not pickler.failures or not (refused := pickler.built_from_failures()):
+        if not (more := pickler.also_to_leave(roots)) or more.keys() <= refused.keys():
             break
-        pickler.journey.cleanup.close()
+        refused |= more
+        passed_over.append(pickler)  # Keeps its temporaries, so that no other object takes their ids.
+    for earlier in passed_over:
+        if earlier is not pickler:
+            earlier.journey.cleanup.close()
     problems = []
     if pickler.failures:
         found = paths.find_paths(roots, pickler.reductions, {id(obj) for obj, _ in pickler.failures})
@@ -240,6 +255,34 @@ def serialize_whole(obj: Any, name: str, route: Route, protocol: int = pickle.HI
     if pickled.problems:
         raise TransferError(explain("an object cannot be sent to another process.", pickled.problems))
     return pickled
+
+
+class _NotPlain(Exception):
+    pass
+
+
+class _PlainPickler(pickle.Pickler):
+    """For built-in containers of ordinary tensors, as most batches are. It gives up at anything else."""
+
+    cargo: cargo.Cargo
+
+    def reducer_override(self, obj: Any) -> Any:
+        if is_bare(obj):
+            return self.cargo.add_tensor(obj)
+        if id(obj) in cargo.OWN_OBJECTS:
+            return NotImplemented
+        raise _NotPlain
+
+
+def serialize_batch(batch: Any) -> tuple[bytes, cargo.Cargo]:
+    if not registry.has_users_rule(torch.Tensor):
+        plain = _PlainPickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+        plain.cargo = cargo.Cargo()
+        with contextlib.suppress(_NotPlain, RecursionError):
+            plain.dump(batch)
+            return file.getvalue(), plain.cargo
+    pickled = serialize_whole(batch, "batch", Route.REPLY)
+    return pickled.graph, pickled.cargo
 
 
 def find_problems(obj: Any, name: str, *, with_globals: bool = True) -> list[Problem]:

@@ -140,6 +140,10 @@ def wake_rules() -> None:
         _asleep.pop(name, None)
 
 
+def has_users_rule(cls: type) -> bool:
+    return cls in _users
+
+
 def find_rule(cls: type) -> Reducer | None:
     for base in cls.__mro__:
         if reducer := _users.get(base) or _built_in.get(base):

@@ -84,6 +84,15 @@ def _is_dense_cpu(tensor: torch.Tensor) -> bool:
     )
 
 
+def _is_only_data(obj: Any) -> bool:
+    return type(obj) is torch.Tensor and not (obj.requires_grad or obj.__dict__) and obj.grad is None
+
+
+def is_bare(obj: Any) -> bool:
+    """Whether an object is a tensor that its memory and its layout describe in full."""
+    return _is_only_data(obj) and _is_dense_cpu(obj)
+
+
 def _to_device(storage: torch.UntypedStorage, device: torch.device) -> torch.UntypedStorage:
     return _as_bytes(storage).to(device).untyped_storage()
 
@@ -101,7 +110,7 @@ class Tensors:
         self._journey, self._cargo, self._protocol = journey, cargo, protocol
 
     def reduce_tensor(self, tensor: torch.Tensor) -> Any:
-        if type(tensor) is torch.Tensor and not (tensor.requires_grad or tensor.__dict__) and tensor.grad is None:
+        if _is_only_data(tensor):
             return self._cargo.add_tensor(tensor) if _is_dense_cpu(tensor) else self._reduce_special(tensor)
         cls = type(tensor)
         if reducer := cls not in (torch.Tensor, torch.nn.Parameter) and ForkingPickler._extra_reducers.get(cls):  # type: ignore[attr-defined]

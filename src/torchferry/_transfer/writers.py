@@ -16,6 +16,8 @@ from typing import Any
 from torchferry._errors import TransferError, warn_once
 from torchferry._transfer.descriptors import take_own_position
 
+#: The native base of all streams. Asking the abstract one about each type would take longer than a short epoch.
+_STREAM = io.IOBase.__bases__[0]
 _READS = ("read", "readall", "readinto")
 _OVERRIDDEN = ("write", "seek", "tell", *_READS)
 
@@ -111,6 +113,6 @@ def flush_all_streams() -> None:
     """Before an exit that finalizes nothing. What a fork inherited is frozen, so only its own objects are visited."""
     flush_writers()
     for obj in gc.get_objects():
-        if issubclass(type(obj), io.IOBase):
+        if issubclass(type(obj), _STREAM):
             with contextlib.suppress(OSError, ValueError):  # Closed already, or not for writing.
                 obj.flush()
