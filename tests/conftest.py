@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -7,7 +8,6 @@ from hypothesis import HealthCheck, Phase, settings
 # Nothing that a test starts may leave this machine.
 os.environ.update(
     MASTER_ADDR="127.0.0.1",
-    GLOO_SOCKET_IFNAME="lo",
     DS_ACCELERATOR="cpu",
     HF_HUB_DISABLE_TELEMETRY="1",
     WANDB_MODE="offline",
@@ -23,6 +23,8 @@ os.environ.update(
     WANDB_CONSOLE="off",
     WANDB_SILENT="true",
 )
+if sys.platform != "win32":
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 
 settings.register_profile(
     "seeded",

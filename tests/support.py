@@ -37,8 +37,8 @@ def execute(command, *, env=None, cwd=None, stdin="", timeout=240):
         try:
             child.communicate(stdin, timeout)
         finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(child.pid, signal.SIGKILL) if os.name == "posix" else child.kill()
             child.wait()
         out.seek(0)
         err.seek(0)

@@ -1,6 +1,7 @@
 """What this system offers, and anonymous shared memory built on it.
 
-TORCHFERRY_PORTABLE=1 turns off all that only Linux has, so that the paths for macOS and Windows can be tested there.
+TORCHFERRY_PORTABLE lets the paths for other systems be tested on Linux: `macos` turns off all that only Linux has, and
+`1` also the passing of descriptors over sockets, which Windows lacks.
 """
 
 import ctypes
@@ -14,9 +15,9 @@ import tempfile
 import weakref
 from typing import Any
 
-PORTABLE = os.environ.get("TORCHFERRY_PORTABLE") == "1"
-LINUX = sys.platform == "linux" and not PORTABLE
-CAN_PASS_DESCRIPTORS = hasattr(socket, "SCM_RIGHTS") and not PORTABLE
+_SWITCH = os.environ.get("TORCHFERRY_PORTABLE")
+LINUX = sys.platform == "linux" and _SWITCH not in ("1", "macos")
+CAN_PASS_DESCRIPTORS = hasattr(socket, "SCM_RIGHTS") and _SWITCH != "1"
 
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
@@ -25,6 +26,10 @@ if CAN_PASS_DESCRIPTORS:
     _libc.mmap.restype = ctypes.c_void_p
     _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
     _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+
+
+class NativeHandle(int):
+    """Among descriptors, the number of a socket or a semaphore. Windows counts those apart from its open files."""
 
 
 def out_of_memory(size: int, error: OSError) -> BaseException:
@@ -71,7 +76,7 @@ def anonymous_file(purpose: str, size: int = 0) -> int:
 def grow_file(fd: int, start: int, end: int) -> None:
     """Reserve bytes start to end, so that a shortage is an error here and not SIGBUS at some later write."""
     try:
-        if end > start and hasattr(os, "posix_fallocate"):
+        if end > start and LINUX:
             os.posix_fallocate(fd, start, end - start)
         elif end > os.fstat(fd).st_size:
             os.ftruncate(fd, end)
@@ -85,7 +90,11 @@ def map_file(fd: int, size: int, *, private: bool = False) -> Any:
     Python's own mmap keeps a descriptor open for each mapping; this one keeps none.
     """
     if not CAN_PASS_DESCRIPTORS:
-        return mmap.mmap(fd, size, access=mmap.ACCESS_COPY if private else mmap.ACCESS_WRITE)
+        position = os.lseek(fd, 0, os.SEEK_CUR)
+        memory = mmap.mmap(fd, size, access=mmap.ACCESS_COPY if private else mmap.ACCESS_WRITE)
+        if sys.platform == "win32":  # There mmap rewinds the file.
+            os.lseek(fd, position, os.SEEK_SET)
+        return memory
     flags = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
     address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0)
     if address == _MAP_FAILED:

@@ -1,6 +1,7 @@
 """The life of a child that is not a fork of its parent, from its first descriptor to its exit."""
 
 import atexit
+import contextlib
 import ctypes
 import dataclasses
 import gc
@@ -52,12 +53,9 @@ def _unpack(orders: Orders, own: list[int], parcel: list[int]) -> Any:
     return child
 
 
-def run_child(descriptors: list[int]) -> NoReturn:
-    link, orders_fd, tracker, *rest = descriptors
-    for fd in descriptors:
-        os.set_inheritable(fd, False)
-    orders, sentinel = _read_orders(orders_fd), channel.adopt(link)
-    resource_tracker._resource_tracker._fd = tracker  # type: ignore[attr-defined]
+def live(parent_sentinel: int, orders_fd: int, rest: list[int]) -> tuple[Any, int]:
+    """Load the process and run it. Return it and its exit code."""
+    orders = _read_orders(orders_fd)
     starting: Any = multiprocessing.process.current_process()
     starting._inheriting = True  # Makes multiprocessing refuse to start processes while the script is imported.
     try:
@@ -65,16 +63,25 @@ def run_child(descriptors: list[int]) -> NoReturn:
     finally:
         del starting._inheriting
     try:
-        code = process._bootstrap(sentinel.fileno())
+        return process, process._bootstrap(parent_sentinel)
     finally:
         model_state.write_back()
-    os.set_inheritable(sentinel.detach(), False)  # Open to the very end: its closing tells the parent of the exit.
+
+
+def run_child(descriptors: list[int]) -> NoReturn:
+    link, orders_fd, tracker, *rest = descriptors
+    for fd in descriptors:
+        os.set_inheritable(fd, False)
+    sentinel = channel.adopt(link)
+    resource_tracker._resource_tracker._fd = tracker  # type: ignore[attr-defined]
+    process, code = live(sentinel.fileno(), orders_fd, rest)
+    sentinel.detach()  # Open to the very end: its closing tells the parent of the exit.
     if getattr(process, "exits_quickly", False) and _platform.LINUX:
-        _exit_quickly(code)
+        _exit_quickly(code, link)
     sys.exit(code)
 
 
-def _exit_quickly(code: int) -> NoReturn:
+def _exit_quickly(code: int, link: int) -> NoReturn:
     """Do what a program can notice of an interpreter's exit, without the slow dismantling of torch."""
     atexit._run_exitfuncs()
     vars(sys.modules["__main__"]).clear()
@@ -82,6 +89,8 @@ def _exit_quickly(code: int) -> NoReturn:
     gc.collect()
     util._flush_std_streams()  # type: ignore[attr-defined]
     ctypes.CDLL(None).fflush(None)
+    with contextlib.suppress(OSError):  # The parent need not wait while the kernel unmaps torch.
+        os.write(link, b"%d " % code)
     os._exit(code)
 
 

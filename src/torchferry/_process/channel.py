@@ -7,6 +7,7 @@ import os
 import pickle
 import socket
 import struct
+import sys
 import threading
 import weakref
 from collections.abc import Sequence
@@ -19,6 +20,8 @@ _HEADER = struct.Struct("<QI")
 #: Linux takes at most 253 descriptors in one call.
 MOST_DESCRIPTORS = 200
 _READ_SIZE = 1 << 16
+#: About what Linux gives a socket. With the 8 KiB of macOS, a worker could not run ahead of its consumer.
+_BUFFER_SIZE = 1 << 18
 
 #: Sockets that a fork must not keep, or their peers would never see the end of file.
 _private: weakref.WeakSet[socket.socket] = weakref.WeakSet()
@@ -33,8 +36,13 @@ def keep_from_forks(end: socket.socket) -> socket.socket:
 def private_pair() -> tuple[socket.socket, socket.socket]:
     with _no_fork:
         first, second = socket.socketpair()
-        first.setblocking(True)  # Whatever socket.setdefaulttimeout says.
-        second.setblocking(True)
+        for end in (first, second):
+            end.setblocking(True)  # Whatever socket.setdefaulttimeout says.
+            if not _platform.LINUX:
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_SIZE)
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _BUFFER_SIZE)
+            if sys.platform == "win32":  # There the pair is a TCP connection, which holds small messages back.
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return keep_from_forks(first), keep_from_forks(second)
 
 

@@ -11,6 +11,7 @@ import pickle
 import signal
 import socket
 import sys
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -106,8 +107,8 @@ def _start_fresh(
     with open(_platform.anonymous_file("orders"), "wb") as file:
         file.write(orders)
         file.flush()
-        tracker: Any = resource_tracker.getfd()
-        handle = handles.start_fresh(link, their_link, [file.fileno(), tracker, *own, *parcel_descriptors])
+        tracker: list[Any] = [] if sys.platform == "win32" else [resource_tracker.getfd()]
+        handle = handles.start_fresh(link, their_link, [file.fileno(), *tracker, *own, *parcel_descriptors])
     handle.on_exit = parcel.take_writes
     return handle
 

@@ -54,7 +54,7 @@ class Handle:
     def wait(self, timeout: float | None = None) -> int | None:
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         while self.poll() is None and (left := deadline - time.monotonic()) > 0:
-            if connection.wait([self._link], min(left, _RECHECK_SECONDS)) and self.poll() is None:
+            if connection.wait([self.sentinel], min(left, _RECHECK_SECONDS)) and self.poll() is None:
                 time.sleep(0.0005)  # Its descriptors close a moment before it can be reaped.
         return self.returncode
 
@@ -137,7 +137,7 @@ class Served(Handle):
             data = self._link.recv(64, socket.MSG_PEEK | socket.MSG_DONTWAIT)  # Left there: the sentinel stays ready.
         except BlockingIOError:
             return None
-        return int(data) if data else _UNKNOWN_EXIT
+        return int(data.split()[0]) if data else _UNKNOWN_EXIT
 
 
 class Spawned(Handle):
@@ -153,6 +153,10 @@ class Spawned(Handle):
 
 def start_fresh(link: socket.socket, their_link: socket.socket, descriptors: Sequence[int]) -> Handle:
     """Start a child that is no fork of this process."""
+    if sys.platform == "win32":
+        from torchferry._process.windows import SpawnedOnWindows
+
+        return SpawnedOnWindows(link, descriptors)
     if _platform.LINUX:
         from torchferry._process.server import fork_server
 

@@ -18,6 +18,7 @@ import torch.multiprocessing.reductions
 from torchferry import _platform
 from torchferry import _torch_private as private
 from torchferry._transfer import cargo
+from torchferry._transfer.journey import hand_over
 
 #: Memory is reserved this far ahead of the copy, so the peak stays near one copy of the data.
 _RESERVE_STEP = 64 << 20
@@ -125,7 +126,7 @@ def _teach_torch() -> None:
         if (arena := _home_of(storage)) is None:
             return torch.multiprocessing.reductions.reduce_storage(storage)
         offset = storage.data_ptr() - arena.address
-        return _rebuild_storage, (reduction.DupFd(arena.fd), arena.size, offset, storage.nbytes())
+        return _rebuild_storage, (hand_over(arena.fd), arena.size, offset, storage.nbytes())
 
     torch.UntypedStorage.is_shared = is_shared  # type: ignore[method-assign, assignment]
     torch.UntypedStorage.share_memory_ = share_memory_  # type: ignore[method-assign]

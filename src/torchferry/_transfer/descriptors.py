@@ -34,6 +34,8 @@ def open_descriptors() -> Iterator[tuple[int, os.stat_result]]:
 
 def flags_of(fd: int) -> int:
     """The flags with which to open the same file again."""
+    if sys.platform == "win32":
+        raise OSError("Windows does not show how a file was opened")
     import fcntl
 
     kept = os.O_ACCMODE | os.O_APPEND | os.O_SYNC | getattr(os, "O_DIRECT", 0)
@@ -80,6 +82,10 @@ def path_of(fd: int, hint: object = None) -> str | None:
 
 def find_descriptor(path: str) -> int | None:
     """A descriptor for the file at `path`, writable if any is. For libraries that do not show theirs."""
+    if sys.platform == "win32":
+        raise CannotTravel(
+            "Windows does not show which file it has open", "Open it in each process with torchferry.per_process."
+        )
     try:
         wanted = os.stat(path)
     except OSError:

@@ -4,9 +4,12 @@ import contextlib
 import contextvars
 import enum
 import os
+import sys
 from collections.abc import Iterator
 from multiprocessing import context, reduction
 from typing import Any
+
+from torchferry._platform import NativeHandle
 
 
 class Route(enum.Enum):
@@ -60,12 +63,16 @@ class Journey:
         #: Only asking whether things could travel: nothing is loaded, and rules should change nothing.
         self.trial = trial
         #: Set when the bytes hold a reference count that one reader uses up, so each child needs its own.
-        self.single_use = False
+        #: On Windows any pipe of multiprocessing's is such a thing.
+        self.single_use = sys.platform == "win32" and route is Route.LAUNCH
         self.descriptors: list[int] = []
         #: Closed once no further child will be started from these bytes.
         self.cleanup = contextlib.ExitStack()
 
     def duplicate_for_child(self, fd: int) -> int:
+        if sys.platform == "win32":  # There multiprocessing brings a handle, which a child inherits with its value.
+            self.descriptors.append(NativeHandle(fd))
+            return fd
         self.descriptors.append(fd)
         return len(self.descriptors) - 1
 
@@ -78,7 +85,7 @@ class Journey:
                 "it is an open descriptor, which only a running process can hand over",
                 "Send what is needed to open it again, such as its path.",
             )
-        return reduction.DupFd(fd)
+        return hand_over(fd)
 
     @contextlib.contextmanager
     def under_way(self) -> Iterator[None]:
@@ -89,6 +96,29 @@ class Journey:
         finally:
             context.set_spawning_popen(outer)
             _current.reset(token)
+
+
+if sys.platform == "win32":
+    import msvcrt
+
+    class _OfferedFile:
+        """A duplicate of a file's handle, which the receiver takes out of this process."""
+
+        def __init__(self, fd: int) -> None:
+            self._pid, self._handle = os.getpid(), reduction.duplicate(msvcrt.get_osfhandle(fd))
+
+        def detach(self) -> int:
+            return msvcrt.open_osfhandle(reduction.steal_handle(self._pid, self._handle), os.O_NOINHERIT)
+
+
+def hand_over(fd: int) -> Any:
+    """multiprocessing's DupFd, which it lacks on Windows."""
+    if sys.platform != "win32":
+        return reduction.DupFd(fd)
+    if isinstance(launch := context.get_spawning_popen(), Journey):
+        launch.descriptors.append(fd)
+        return InheritedDescriptor(len(launch.descriptors) - 1)
+    return _OfferedFile(fd)
 
 
 _current: contextvars.ContextVar[Journey] = contextvars.ContextVar("journey")

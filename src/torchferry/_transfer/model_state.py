@@ -35,6 +35,8 @@ class _Passed:
     storage: torch.UntypedStorage
     slot: int
     ledger: int
+    #: The ledger, mapped: a read or write would move the position that all ranks share, and that locks go by.
+    entries: Any
     #: Once the rank has its own copy: the parent's memory, the copy, and the checksum that both had.
     shared: torch.UntypedStorage | None = None
     own: torch.UntypedStorage | None = None
@@ -46,8 +48,14 @@ _rank = 0
 
 
 @functools.cache
-def ledger_descriptor() -> int:
+def _ledger() -> int:
     return _platform.anonymous_file("ledger")
+
+
+def ledger_descriptor() -> int:
+    """The ledger, with room for every slot that has been given out."""
+    _platform.grow_file(_ledger(), 0, len(_slots) * _ENTRY.size)
+    return _ledger()
 
 
 def _state_of(obj: Any) -> Iterable[Any]:
@@ -85,7 +93,8 @@ def find(sent: Iterable[Any], blocks: Sequence[cargo.Block]) -> dict[int, int]:
 def receive(slots: dict[int, int], ledger: int, views: Sequence[cargo.View], tensors: Sequence[torch.Tensor]) -> None:
     """In a child: remember the model state that it was passed."""
     by_block = {view[0]: tensor for view, tensor in zip(views, tensors, strict=True)}
-    _passed.extend(_Passed(by_block[block].untyped_storage(), slot, ledger) for block, slot in slots.items())
+    entries = _platform.map_file(ledger, (max(slots.values()) + 1) * _ENTRY.size)
+    _passed.extend(_Passed(by_block[block].untyped_storage(), slot, ledger, entries) for block, slot in slots.items())
     watch_process_groups()
 
 
@@ -136,11 +145,11 @@ def _locked(fd: int) -> Iterator[None]:
 
 
 def _write_entry(passed: _Passed, value: int) -> None:
-    os.pwrite(passed.ledger, _ENTRY.pack(value), passed.slot * _ENTRY.size)
+    _ENTRY.pack_into(passed.entries, passed.slot * _ENTRY.size, value)
 
 
 def _read_entry(passed: _Passed) -> int:
-    return int(_ENTRY.unpack(os.pread(passed.ledger, _ENTRY.size, passed.slot * _ENTRY.size))[0])
+    return int(_ENTRY.unpack_from(passed.entries, passed.slot * _ENTRY.size)[0])
 
 
 def write_back() -> None:

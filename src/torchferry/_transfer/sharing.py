@@ -4,7 +4,6 @@ import dataclasses
 import weakref
 import zlib
 from collections.abc import Sequence
-from multiprocessing import reduction
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from torchferry import _platform
 from torchferry import _torch_private as private
 from torchferry._errors import repaired, warn_once
 from torchferry._transfer import arena, cargo
-from torchferry._transfer.journey import Journey, Route
+from torchferry._transfer.journey import Journey, Route, hand_over
 
 #: In a message, this many storages get a descriptor each, and more take an arena.
 _FEW = 64
@@ -35,7 +34,7 @@ class _ArenaReference:
         self._arena, self._mapping = home, home.mapping()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _attach, (reduction.DupFd(self._arena.fd), self._arena.size)
+        return _attach, (hand_over(self._arena.fd), self._arena.size)
 
 
 def _attach(descriptor: Any, size: int) -> Any:
