@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # The two variables let DeepSpeed install without CUDA or a compiler.
 INSTALL := DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(BIN)/pip install --quiet $(TORCH)
 
-.PHONY: test test-stack test-install lint demo bench
+.PHONY: test test-stack test-install test-versions lint demo bench
 
 test: lint $(VENV)/frameworks.stamp
 	$(BIN)/python -m compileall -q src
@@ -18,6 +18,11 @@ test-stack: $(VENV)/frameworks.stamp
 # Installs torch and torchferry into an empty environment.
 test-install: $(VENV)/dev.stamp
 	$(BIN)/pytest -q -m slow tests/stack -k empty_environment
+
+# The tests on Python 3.10 with torch 2.2, and on Python 3.14 with torch 2.10. Needs micromamba.
+test-versions:
+	scripts/test-versions oldest
+	scripts/test-versions newest
 
 lint: $(VENV)/frameworks.stamp
 	$(BIN)/ruff check .

@@ -11,7 +11,6 @@ import pickle
 import signal
 import socket
 import sys
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence

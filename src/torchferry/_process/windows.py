@@ -4,16 +4,13 @@ An inherited handle has the same value in the child. As in multiprocessing, each
 other process.
 """
 
-import sys
-
-assert sys.platform == "win32"
-
 import _winapi
 import msvcrt
 import os
 import signal
 import socket
 import subprocess
+import sys
 from collections.abc import Sequence
 from multiprocessing import popen_spawn_win32, reduction, spawn
 from typing import NoReturn
@@ -21,6 +18,8 @@ from typing import NoReturn
 from torchferry._platform import NativeHandle
 from torchferry._process import bootstrap, interpreter
 from torchferry._process.handles import Handle
+
+assert sys.platform == "win32"  # Tells mypy to check the rest only for that system.
 
 
 def _launch(parent: int, descriptors: Sequence[int]) -> subprocess.Popen[bytes]:
