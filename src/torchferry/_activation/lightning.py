@@ -1,15 +1,9 @@
 """Patches Lightning's step that calls `prepare_data`, once the program has imported it under either of its names."""
 
 import functools
-import importlib.abc
-import importlib.machinery
-import sys
-from collections.abc import Sequence
 from typing import Any
 
-_CONNECTORS = frozenset(
-    f"{package}.trainer.connectors.data_connector" for package in ("lightning.pytorch", "pytorch_lightning")
-)
+from torchferry._imports import when_imported
 
 
 def _patch(module: Any) -> None:
@@ -28,22 +22,6 @@ def _patch(module: Any) -> None:
     connector_class.prepare_data = prepare_data
 
 
-class _PatchingLoader(importlib.machinery.SourceFileLoader):
-    def exec_module(self, module: Any) -> None:
-        super().exec_module(module)
-        _patch(module)
-
-
-class _Finder(importlib.abc.MetaPathFinder):
-    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> Any:
-        spec = importlib.machinery.PathFinder.find_spec(name, path) if name in _CONNECTORS else None
-        if spec is None or spec.origin is None or not isinstance(spec.loader, importlib.machinery.SourceFileLoader):
-            return None
-        spec.loader = _PatchingLoader(name, spec.origin)
-        return spec
-
-
 def watch_lightning() -> None:
-    sys.meta_path.insert(0, _Finder())
-    for name in _CONNECTORS & sys.modules.keys():
-        _patch(sys.modules[name])
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        when_imported(f"{package}.trainer.connectors.data_connector", _patch)
