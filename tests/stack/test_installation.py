@@ -138,6 +138,7 @@ def test_an_ordinary_user_has_the_doctor_and_the_datasets(installed, users_pytho
     assert "<html" in (work / "page.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_git_url_does_the_main_job(folder, clone):
     link_dependencies(home := make_environment(folder / "from-git"))
     install(home, f"git+{clone.as_uri()}")

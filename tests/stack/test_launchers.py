@@ -15,7 +15,7 @@ frameworks, slow = pytest.mark.frameworks, pytest.mark.slow
     [
         (torchrun, "with_torchrun.py"),
         pytest.param(accelerate_launch, "with_accelerate.py", marks=[frameworks, slow]),
-        pytest.param(deepspeed, "with_deepspeed.py", marks=frameworks),
+        pytest.param(deepspeed, "with_deepspeed.py", marks=[frameworks, slow]),
     ],
 )
 def test_a_launcher_ends_with_the_weights_of_one_process(tmp_path, launcher, job):
