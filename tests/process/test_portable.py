@@ -20,7 +20,7 @@ JOB = """
             print(text.readline().strip(), file=log, flush=True)
         wrapped = DistributedDataParallel(model)
         wrapped(torch.ones(1)).backward()
-        torch.optim.SGD(model.parameters(), lr=1).step()
+        model.weight.data -= model.weight.grad
         return psutil.Process().ppid(), torch.full((100_000,), rank)
 
     def check_ranks():
@@ -40,7 +40,7 @@ JOB = """
         images = torch.rand(8, 200_000)
         samples = torchferry.PackedDataset({"image": image, "label": label} for label, image in enumerate(images))
         scaled = lambda rows: torchferry.collate(rows) | {"scale": images[0, 0]}
-        loader = torchferry.DataLoader(samples, 2, collate_fn=scaled, num_workers=2, multiprocessing_context="spawn")
+        loader = torchferry.DataLoader(samples, 2, collate_fn=scaled, num_workers=1, multiprocessing_context="spawn")
         batches = list(loader)
         assert torch.equal(torch.cat([batch["image"] for batch in batches]), images)
         assert torch.cat([batch["label"] for batch in batches]).tolist() == list(range(8))

@@ -57,6 +57,16 @@ def _fill(function: types.FunctionType, state: tuple[Any, ...]) -> None:
     overlay.apply(assignments, sender)
 
 
+def _typing_attributes(function: types.FunctionType) -> dict[str, Any]:
+    attributes = {name: getattr(function, name) for name in ("__type_params__",) if hasattr(function, name)}
+    try:
+        return attributes | {"__annotations__": function.__annotations__}
+    except Exception:  # From Python 3.14 they are evaluated here, and may name what only a type checker imports.
+        annotationlib = importlib.import_module("annotationlib")
+        as_text = annotationlib.get_annotations(function, format=annotationlib.Format.STRING)
+        return attributes | {"__annotations__": as_text}
+
+
 def _submodules_used(function: types.FunctionType, values: list[Any]) -> list[types.ModuleType]:
     """After `import xml.dom`, code holds only `xml`, so the receiver has to be told to import the rest."""
     mentions = overlay.names_in(function.__code__)[1]
@@ -92,8 +102,7 @@ class Functions:
             with contextlib.suppress(ValueError):  # Not assigned yet.
                 contents[place] = cell.cell_contents
         attributes = {name: getattr(function, name) for name in _ATTRIBUTES} | {"__dict__": vars(function)}
-        with contextlib.suppress(NameError):  # From Python 3.14 they are evaluated here, and may name what is absent.
-            attributes["__annotations__"] = function.__annotations__
+        attributes |= _typing_attributes(function)
         used = {name: function.__globals__.get(name) for name in overlay.names_in(function.__code__)[0]}
         # pytest compiles asserts to read globals such as "@pytest_ar", which a plain import of the module lacks.
         injected = [overlay.Assignment(home, name, value) for name, value in used.items() if name.startswith("@")]
