@@ -19,12 +19,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 import torchferry
 
-OWN_COPIES = pytest.mark.filterwarnings("ignore:each rank got its own copy")
-
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver", "fork"])
 def test_values_come_back_in_rank_order(method):
-    results = torchferry.spawn(lambda rank, base: torch.from_numpy(np.full(100_000, base + rank)), (5,), 3, start_method=method)
+    results = torchferry.spawn(
+        lambda rank, base: torch.from_numpy(np.full(100_000, base + rank)), (5,), 3, start_method=method
+    )
     assert [int(result[-1]) for result in results] == [5, 6, 7]
 
 
@@ -120,7 +120,6 @@ def step(net, optimizer, inputs):
     optimizer.step()
 
 
-@OWN_COPIES
 def test_ddp_ranks_step_their_own_model_and_the_parent_ends_with_it():
     def make():
         torch.manual_seed(0)
@@ -149,7 +148,6 @@ def test_ddp_ranks_step_their_own_model_and_the_parent_ends_with_it():
     assert scores.tolist() == [7, 7]
 
 
-@OWN_COPIES
 @pytest.mark.filterwarnings("ignore:a DistributedDataParallel was dropped")
 def test_a_ddp_wrapper_that_is_dropped_still_averages():
     def gradient(rank, model):

@@ -10,6 +10,7 @@ import functools
 import math
 from typing import Any
 
+from torchferry._errors import warn
 from torchferry._imports import when_imported
 from torchferry._loader.options import HasOptions
 from torchferry._loader.progress import Mark
@@ -42,8 +43,11 @@ def _load_between_epochs(loop: Any) -> None:
     stateful = [loader for loader in _loaders(loop) if hasattr(loader, "state_dict")]
     for loader, state in zip(stateful, states, strict=False):
         if isinstance(loader, HasOptions) and (loader.distributed or loader.reseed):  # type: ignore[attr-defined]
-            with contextlib.suppress(ValueError):  # Between epochs a run may go on with other data, from its start.
+            try:
                 loader.load_state_dict(state)  # type: ignore[attr-defined]
+            except ValueError as error:  # Between epochs a run may go on with other data.
+                warn(f"the loader starts from its first epoch's order, since {error}")
+            else:
                 loader._progress.mark = loader._progress.earlier = _at_next_epoch(loader)
 
 

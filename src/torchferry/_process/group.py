@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from torchferry import _platform
+from torchferry._transfer import model_state
 
 
 def choose_backend(backend: str, ranks: int) -> str:
@@ -53,6 +54,7 @@ class Group:
         if self.backend == "nccl":
             torch.cuda.set_device(rank)
         store = dist.FileStore(self.path or f"/proc/self/fd/{store_fd}", self.size)  # type: ignore[attr-defined]
+        model_state.make_own()  # Ahead of the call, which would warn: here it is what the user asked for.
         dist.init_process_group(self.backend, store=store, rank=rank, world_size=self.size)
         if self.backend == "gloo":  # Or a rank with little to do could leave while another is still connecting.
             dist.barrier()

@@ -109,7 +109,8 @@ def _repoint_all_views(moves: dict[int, torch.UntypedStorage]) -> None:
                         tensor.data = view.set_(own, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-def _make_own() -> bool:
+def make_own() -> bool:
+    """Return whether there was anything that this rank did not own yet."""
     moves = {}
     # Lightning has given its ranks copies by now, and what they were passed is out of use.
     for passed in [passed for passed in _passed if passed.own is None and private.is_viewed(passed.storage)]:
@@ -126,6 +127,8 @@ def _make_own() -> bool:
             _write_entry(passed, 0)
     if moves and not private.CAN_MOVE_STORAGE:
         _repoint_all_views(moves)
+    if moves:
+        keep_wrappers_alive()
     return bool(moves)
 
 
@@ -176,11 +179,9 @@ def watch_process_groups() -> None:
     @functools.wraps(original)
     def init_process_group(*args: Any, **kwargs: Any) -> Any:
         global _rank
-        made_own = _make_own()
+        made_own = make_own()
         result = original(*args, **kwargs)
         _rank = dist.get_rank()
-        if made_own:
-            keep_wrappers_alive()
         if made_own and _rank == 0 and dist.get_world_size() > 1:
             warn_once(
                 "each rank got its own copy of the CPU parameters, buffers and optimizer state that it was passed. "
