@@ -9,12 +9,11 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, MutableSequence, Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from torch.utils.data._utils import collate as stock
 
 from torchferry._collate.refusals import ATTRIBUTE, ITEM, Path, Refusal, is_graph
 from torchferry._collate.stacking import stack_arrays, stack_tensors
+from torchferry._torch_private.collation import ARRAY_RULE, STOCK_RULES, TENSOR_RULE, current_rules
 
 _NUMERIC_KINDS = "biufc"
 
@@ -48,40 +47,29 @@ def collate_field(values: Sequence[Any], path: Path) -> Any:
     try:
         if registered is None:
             return _collate_unregistered(values, path)
-        if registered is stock.collate_tensor_fn and first.layout is torch.strided and not first.is_nested:
+        if registered is TENSOR_RULE and first.layout is torch.strided and not first.is_nested:
             return stack_tensors(values)
-        if registered is stock.collate_numpy_array_fn:
+        if registered is ARRAY_RULE:
             return _collate_arrays(values, path)
-        return registered(values, collate_fn_map=stock.default_collate_fn_map)
+        return registered(values, collate_fn_map=current_rules())
     except Refusal:
         raise
     except Exception as error:
         if any(value is None for value in values):  # Only looked for now, so that other batches do not pay.
             return _with_gaps(values, path)
-        if registered is not None and registered not in _STOCK_RULES.values():
+        if registered is not None and registered not in STOCK_RULES.values():
             raise Refusal(error, path, None) from None  # The user's own function speaks for itself.
         raise Refusal(error, path, values) from None
 
 
 def uses_stock_rules() -> bool:
     """Whether the program has left torch's table of collate functions as it was."""
-    rules = stock.default_collate_fn_map
-    return rules.keys() <= _STOCK_RULES.keys() and all(rules[kind] is _STOCK_RULES[kind] for kind in rules)
-
-
-_STOCK_RULES: dict[Any, Callable[..., Any]] = {
-    torch.Tensor: stock.collate_tensor_fn,
-    np.ndarray: stock.collate_numpy_array_fn,
-    (np.bool_, np.number, np.object_): stock.collate_numpy_scalar_fn,
-    float: stock.collate_float_fn,
-    int: stock.collate_int_fn,
-    str: stock.collate_str_fn,
-    bytes: stock.collate_str_fn,
-}
+    rules = current_rules()
+    return rules.keys() <= STOCK_RULES.keys() and all(rules[kind] is STOCK_RULES[kind] for kind in rules)
 
 
 def _registered_for(value: Any) -> Callable[..., Any] | None:
-    rules = stock.default_collate_fn_map
+    rules = current_rules()
     if (exact := rules.get(type(value))) is not None:
         return exact
     for kind, function in rules.items():
@@ -93,7 +81,7 @@ def _registered_for(value: Any) -> Callable[..., Any] | None:
 def _collate_arrays(arrays: Sequence[Any], path: Path) -> Any:
     if arrays[0].dtype.kind not in _NUMERIC_KINDS:
         return list(arrays)
-    is_stacked = stock.default_collate_fn_map.get(torch.Tensor) is stock.collate_tensor_fn
+    is_stacked = current_rules().get(torch.Tensor) is TENSOR_RULE
     if is_stacked and (batch := stack_arrays(arrays)) is not None:
         return batch
     return collate_field([torch.as_tensor(array) for array in arrays], path)
