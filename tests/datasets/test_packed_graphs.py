@@ -117,6 +117,18 @@ def test_a_batch_comes_apart_and_travels(make):
     assert_same(batch.to_data_list(), Batch.from_data_list(graphs).to_data_list())
 
 
+def test_an_increment_is_asked_of_the_value_with_its_new_axis():
+    class Stacked(Data):
+        def __cat_dim__(self, key, value, *args, **kwargs):
+            return None
+
+        def __inc__(self, key, value, *args, **kwargs):
+            return value.numel() + value.ndim
+
+    graphs = [Stacked(row=torch.arange(3), point=torch.tensor(1), num_nodes=2) for _ in range(3)]
+    assert_same(batch_gatherer(PackedDataset(graphs))([0, 1, 2]), Batch.from_data_list(graphs))
+
+
 def test_pygs_loader():
     pairs = [(molecule(size), heterogeneous(size)) for size in range(1, 6)]
     assert_same(*(list(pyg.loader.DataLoader(source, batch_size=2)) for source in (PackedDataset(pairs), pairs)))

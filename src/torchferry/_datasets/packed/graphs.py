@@ -114,7 +114,8 @@ def _answers(graph: Any) -> Iterator[int]:
                 continue
             dim = graph.__cat_dim__(name, value, store) if type(value) is torch.Tensor else 0
             yield NEW_AXIS if dim is None else operator.index(dim)
-            increment = graph.__inc__(name, value, store)
+            gains_axis = type(value) is torch.Tensor and (dim is None or value.ndim == 0)  # Before PyG asks.
+            increment = graph.__inc__(name, value.unsqueeze(0) if gains_axis else value, store)
             if type(increment) is int or isinstance(increment, np.int64):
                 yield from (0, int(increment))
             elif increment.dtype is torch.int64:
