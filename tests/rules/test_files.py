@@ -9,7 +9,7 @@ import tempfile
 import numpy as np
 import pytest
 import support
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from support import in_child
 
@@ -59,6 +59,7 @@ def test_layers_stay_joined_and_closed_files_stay_closed(digits):
     chunk=st.sampled_from([5, 16, 8192]),
     taken=st.integers(0, 8),
 )
+@example(lines=[("", "\n")] * 2, encoding="utf-16", newline=None, chunk=5, taken=1)
 def test_text_goes_on_where_iteration_stopped(lines, encoding, newline, chunk, taken):
     content = "".join(text + end for text, end in lines).encode(encoding)
     sent, untouched = (io.TextIOWrapper(io.BytesIO(content), encoding, newline=newline) for _ in range(2))

@@ -37,12 +37,13 @@ def test_a_log_opened_for_writing_loses_no_line(logger, tmp_path, delay):
 def test_only_the_parent_rotates_and_buffered_records_are_written_once(logger, tmp_path):
     target = logging.handlers.RotatingFileHandler(tmp_path / "log", maxBytes=20, backupCount=1)
     logger.addHandler(buffer := logging.handlers.MemoryHandler(100, target=target))
-    logger.info("parent")
+    logger.info("first")
+    logger.info("second")  # Recent Pythons notice what others have appended only after a write of their own.
     in_child(lambda: [logger.info("child %d", number) for number in range(9)])
-    assert lines(tmp_path / "log") == [f"child {number}" for number in range(9)]
+    assert lines(tmp_path / "log") == (children := [f"child {number}" for number in range(9)])
     buffer.close()
     target.close()
-    assert lines(tmp_path / "log") == ["parent"]
+    assert lines(tmp_path / "log.1") + lines(tmp_path / "log") == [*children, "first", "second"]
 
 
 def test_a_child_that_sets_up_its_own_logging_gets_only_that(logger, tmp_path):

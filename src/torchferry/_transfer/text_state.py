@@ -43,6 +43,11 @@ def newline_of(text: io.TextIOWrapper) -> str | None:
     return None if translates else ""
 
 
+def starts_with_mark(text: io.TextIOWrapper) -> bool:
+    """Whether a new decoder looks for a byte order mark, until a seek tells it that it is past the start."""
+    return codecs.lookup(text.encoding).name in ("utf-16", "utf-32", "utf-8-sig")
+
+
 def _take_decoded(text: io.TextIOWrapper) -> str:
     """Consume the text that was decoded ahead, and no more."""
 

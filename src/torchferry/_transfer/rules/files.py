@@ -45,6 +45,13 @@ def _closed(cls: type, name: Any, mode: str) -> Any:
         return file
 
 
+def _name_when_closed(file: Any) -> Any:
+    try:
+        return file.name
+    except (AttributeError, ValueError):  # It has none, or is over a bz2 or lzma file, which no longer tells.
+        return None
+
+
 def _open_reader(source: Any, position: int) -> io.FileIO:
     raw = io.FileIO(source.open(os.O_RDONLY))
     raw.seek(position)
@@ -102,7 +109,7 @@ def _text(buffer: Any, options: dict[str, Any], position: int | None) -> io.Text
     text = io.TextIOWrapper(buffer, **options)
     if text.writable():
         writers.keep_flushed(text)
-    if position is not None and position != text.tell():
+    if position is not None and (position != text.tell() or text_state.starts_with_mark(text)):
         text.seek(position)
     return text
 
@@ -129,7 +136,7 @@ def reduce_file(file: Any) -> Any:
     if (standard := _reduce_standard(file)) is not NotImplemented or cls not in _PLAIN:
         return standard
     if file.closed:
-        return _closed, (cls, getattr(file, "name", None), getattr(file, "mode", "r"))
+        return _closed, (cls, _name_when_closed(file), getattr(file, "mode", "r"))
     if cls is io.FileIO:
         return _reduce_raw(file)
     return _reduce_text(file) if cls is io.TextIOWrapper else _reduce_buffered(file)
