@@ -22,7 +22,8 @@ from hypothesis import strategies as st
 from torchferry import LineDataset
 from torchferry._datasets.lines import decoding
 from torchferry._datasets.lines.parsing import parse_json
-from torchferry._datasets.lines.scanning import MAX_LINE_BYTES
+from torchferry._datasets.lines.reader import LineFile
+from torchferry._datasets.lines.scanning import MAX_LINE_BYTES, WINDOW, scan
 
 RECORDS = [{"text": "a\u2028b\u2029c\x85d"}, {"text": "naïve \u0a0a 🚢", "n": [1, 2.5, None]}, {"text": ""}]
 LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
@@ -91,6 +92,25 @@ def test_any_text_reads_back_wherever_chunks_end(save, lines, ending, encoding, 
 def test_lines_longer_than_a_chunk(save, compress):
     lines = ["a", random.Random(0).randbytes(50_000).hex() * 30, "b", "c" * 2**21]
     assert list(LineDataset(save(compress("\n".join(lines).encode())), parse=str)) == lines
+
+
+@given(
+    lengths=st.lists(st.integers(0, 3) | st.integers(500, 1500) | st.integers(WINDOW - 3, WINDOW + 1) | st.just(9000)),
+    ending=st.sampled_from(["", "\n"]),
+    chunk_bytes=st.integers(100, 3 * WINDOW),
+)
+def test_lines_that_share_a_checksum_are_told_apart(save, lengths, ending, chunk_bytes):
+    lines = [(f"{number}," * length)[:length] for number, length in enumerate(lengths, 1)]
+    text = ("\n".join(lines) + ending).encode()
+    file = LineFile(str(save(text)))
+    assert list(map(file.read, range(len(file)))) == [(line.encode(), at) for at, line in enumerate(lines, 1) if line]
+    chunks = [text[at : at + chunk_bytes] for at in range(0, len(text), chunk_bytes)]
+    assert b"".join(scan(chunks, "text")) == b"".join(scan([text], "text"))
+
+
+@pytest.mark.parametrize("indent", range(7))
+def test_the_shortest_big_integer_is_exact_at_any_column(indent):
+    assert repr(parse_json(" " * indent + "-9223372036854775809")) == "-9223372036854775809"
 
 
 def test_text_keeps_its_spaces_and_stray_carriage_returns(save):

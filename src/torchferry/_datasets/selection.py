@@ -12,13 +12,27 @@ _Self = TypeVar("_Self", bound="Selection")
 
 
 class Selection(Dataset[Any]):
-    """A subclass sets `_positions` and implements `_read`. Slices share all its other attributes."""
+    """A subclass provides `_positions`, `_read` and `_content_mark`. Slices share all its other attributes."""
 
     _positions: range
 
     def _read(self, position: int) -> Any:
         """Return the record at a position of the whole store."""
         raise NotImplementedError
+
+    def _content_mark(self) -> object:
+        """Return something small that tells this store from others, and is the same on every machine."""
+        raise NotImplementedError
+
+    def _sample_marks(self) -> list[Any]:
+        """What the loader compares between ranks and with a checkpoint.
+
+        It is one mark, since the loader takes datasets to be the same if any of their marks is.
+        """
+        shown = self._positions
+        if len(self) != len(shown):  # A subclass picks its own samples.
+            return []
+        return [(len(shown), list(shown[:2]), self._content_mark())]
 
     def _position(self, index: SupportsIndex) -> int:
         try:

@@ -72,6 +72,9 @@ def fingerprint(dataset: Any, depth: int = 4) -> list[Any]:
     """Marks of the samples of a map-style dataset, taken without asking it for any. It may have none."""
     if type(dataset) in _SEQUENCES:
         return [_probe(dataset)]
+    # Asked of the class: a wrapper that forwards attributes may show only a part of the dataset inside it.
+    if (offer := getattr(type(dataset), "_sample_marks", None)) and (offered := offer(dataset)):
+        return list(offered)
     if depth == 0:
         return []
     if isinstance(dataset, Subset):
@@ -94,7 +97,11 @@ def fingerprint(dataset: Any, depth: int = 4) -> list[Any]:
 
 
 def fingerprint_digests(dataset: Any) -> list[str]:
-    return [(content_digest(mark) or b"").hex() for mark in fingerprint(dataset)]
+    try:
+        marks = fingerprint(dataset)
+    except Exception:  # Its parts are not what their classes suggest. It is then known by its type and length.
+        return []
+    return [(content_digest(mark) or b"").hex() for mark in marks]
 
 
 def differ_wholly(first: Sequence[str], second: Sequence[str]) -> bool:

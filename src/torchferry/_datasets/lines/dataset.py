@@ -39,6 +39,9 @@ class LineDataset(Selection):
         more = f" and {len(self._files) - 1:,} more" if len(self._files) > 1 else ""
         return f"<{type(self).__name__} of {len(self):,} records from {self._files[0].name!r}{more}>"
 
+    def _content_mark(self) -> object:
+        return [(len(file), file.fingerprint) for file in self._files]
+
     def _read(self, position: int) -> Any:
         which = bisect.bisect_right(self._starts, position) - 1
         file = self._files[which]

@@ -81,9 +81,9 @@ def _zstd_chunks(file: BinaryIO) -> Iterator[bytes]:
             frame = frame or decompressor.decompressobj()
             pending += frame.decompress(data)
             data, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
-        if len(pending) >= _CHUNK_BYTES:
-            yield bytes(pending)
-            pending.clear()
+        while len(pending) >= _CHUNK_BYTES:
+            yield bytes(pending[:_CHUNK_BYTES])
+            del pending[:_CHUNK_BYTES]
     if frame is not None:
         raise EOFError("it ends in the middle of a frame")
     yield bytes(pending)

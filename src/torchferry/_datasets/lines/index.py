@@ -2,8 +2,8 @@
 
     [the decoded text, unless the data file can be read as it is] [one entry for each record] [trailer]
 
-The trailer has a checksum, and each entry has its line's, so damage anywhere is noticed when it matters and opening
-costs the same at any size. An index is used only for a data file with the stamp that it was built from.
+The trailer has a checksum, and each entry has one that covers its line, so damage anywhere is noticed when it matters
+and opening costs the same at any size. An index is used only for a data file with the stamp that it was built from.
 """
 
 import mmap
@@ -21,7 +21,7 @@ from torchferry._datasets.lines.decoding import decode
 from torchferry._datasets.lines.scanning import ENTRY, scan
 
 # Raise it with any change to the layout or to what counts as a record. It is part of the file's name.
-_VERSION = 1
+_VERSION = 2
 # The trailer is a stamp, a summary of the contents, and a CRC of both.
 _STAMP = struct.Struct("<qqqQ")
 _SUMMARY = struct.Struct("<QQI")

@@ -9,11 +9,16 @@ import orjson
 # beyond 64 bits to a float. The shortest such has 19 digits. Translating finds them far faster than a regex would.
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 _LONG_NUMBER = b"0" * 19
+# Of every sixth byte, three in a row lie in such a number. That alone clears most lines of text.
+_SAMPLE_STEP, _SAMPLED_NUMBER = 6, b"000"
 
 
 def parse_json(line: str | bytes) -> Any:
     data = line.encode("utf-8", "surrogatepass") if isinstance(line, str) else line
-    if data.translate(_DIGITS_TO_ZERO).find(_LONG_NUMBER) < 0:  # `in` is slower: it first tries for an integer.
+    if (  # `in` is slower than `find`: it first tries for an integer.
+        data[::_SAMPLE_STEP].translate(_DIGITS_TO_ZERO).find(_SAMPLED_NUMBER) < 0
+        or data.translate(_DIGITS_TO_ZERO).find(_LONG_NUMBER) < 0
+    ):
         try:
             return orjson.loads(data)
         except orjson.JSONDecodeError:

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torchferry._datasets.lines.index import Index, get_index, stamp_of
-from torchferry._datasets.lines.scanning import ENTRY, MAX_LINE_BYTES, line_checksum
+from torchferry._datasets.lines.scanning import ENTRY, MAX_LINE_BYTES, WINDOW, group_checksum
 from torchferry._platform import descriptor_limit
 
 # An open file costs three descriptors. Staying below 1,024 keeps the program's own ones usable with select().
@@ -82,13 +82,15 @@ class _OpenFile:
             if stamp_of(self._data) != self._index.stamp:
                 return None
             self._next_check = now + _CHECK_SECONDS
-        start, number, length, checksum = ENTRY.unpack_from(self._entries, self._first_entry + record * ENTRY.size)
+        start, length, place, checksum = ENTRY.unpack_from(self._entries, self._first_entry + record * ENTRY.size)
         if length > MAX_LINE_BYTES or not 0 <= start < self._text_bytes:
             return None
-        line = _read_at(self._text, length, start)
-        if line_checksum(line) != checksum:
+        group = _read_at(self._text, length, start)
+        if group_checksum(group) ^ place != checksum:
             return None
-        return line.removeprefix(BOM_UTF8).rstrip(b"\r\n"), number
+        offset = place % WINDOW
+        end = group.find(b"\n", offset)
+        return group[offset : length if end < 0 else end].removeprefix(BOM_UTF8).rstrip(b"\r"), place // WINDOW
 
 
 class LineFile:
@@ -103,6 +105,11 @@ class LineFile:
 
     def __len__(self) -> int:
         return self._index.records
+
+    @property
+    def fingerprint(self) -> int:
+        """A checksum of the decoded text, whatever the file's name, times and compression."""
+        return self._index.fingerprint
 
     def read(self, record: int) -> tuple[bytes, int]:
         """Return a record's line, without its line end, and its line number."""

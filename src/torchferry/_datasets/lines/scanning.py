@@ -1,72 +1,102 @@
-"""Find the records in a stream of UTF-8: each line that is not blank, with its place and its checksum."""
+"""Find the records in a stream of UTF-8: each line that is not blank, with its place and a checksum.
 
-import io
+Neighbouring lines form a group with one checksum, as a call for each line would double the time of a scan. A group is
+the lines that start in one window of the text; a line longer than a window is a group of its own. So the entries
+depend on the text alone, and not on where its chunks end.
+"""
+
 import struct
 from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
 
 import numpy
 import xxhash
+from numpy.typing import NDArray
 
 #: Far above real records (a long book is 5 MB), yet reached within a second in a file that has no line ends.
 MAX_LINE_BYTES = 128 * 2**20
 
-#: On lines of a few hundred bytes, zlib's CRC would take longer than all the rest of the scan.
-line_checksum = xxhash.xxh3_64_digest
+#: On a few kilobytes, zlib's CRC would take longer than all the rest of a read.
+group_checksum = xxhash.xxh3_64_intdigest
 
-#: A record's first byte, its line number, and its length and checksum with the line end.
-ENTRY = struct.Struct("<qQI8s")
-_ENTRIES = numpy.dtype([("start", "<i8"), ("number", "<u8"), ("length", "<u4"), ("checksum", "V8")])
+#: The start and the length of a record's group, the record's place, and the group's checksum XOR that place.
+ENTRY = struct.Struct("<qIQQ")
+_ENTRIES = numpy.dtype([("start", "<i8"), ("length", "<u4"), ("place", "<u8"), ("checksum", "<u8")])
+
+#: A place is the line number times this, plus the line's offset in its group. A page costs little more than a line.
+WINDOW = 4096
 
 # Files that were joined with `cat` have byte order marks in the middle, too.
 _MAY_START_BLANK_LINE = numpy.array([bytes([byte]).isspace() or byte == BOM_UTF8[0] for byte in range(256)])
+
+_Offsets = NDArray[numpy.int64]
 
 
 def scan(chunks: Iterable[bytes], name: str) -> Iterator[bytes]:
     """Yield runs of packed entries. Memory is bounded by a chunk and a line."""
     start, number = 0, 1
-    unfinished = bytearray()
+    waiting: list[bytes] = []
     for chunk in chunks:
-        lines = io.BytesIO(chunk).readlines()
-        if not lines:
+        waiting.append(chunk)
+        if b"\n" not in chunk and sum(map(len, waiting)) <= MAX_LINE_BYTES + WINDOW:
             continue
-        # A chunk is far shorter than the limit, so only a line that spans chunks can pass it.
-        unfinished += lines[0]
-        if len(unfinished) > MAX_LINE_BYTES:
-            raise _too_long(unfinished, name, number)
-        if not unfinished.endswith(b"\n"):
-            continue
-        lines[0] = bytes(unfinished)
-        unfinished = bytearray(b"" if chunk.endswith(b"\n") else lines.pop())
-        entries, start = _entries(lines, start, number, chunk, chunk.index(b"\n") + 1)
-        number += len(lines)
-        yield entries
-    if unfinished:
-        yield _entries([bytes(unfinished)], start, number, b"", 0)[0]
+        text = b"".join(waiting)
+        bounds = _line_bounds(text, name, number)
+        # The last line is unfinished, so the group in its window may still grow.
+        settled = int(bounds.searchsorted((start + bounds[-2]) // WINDOW * WINDOW - start))
+        if settled:
+            yield _entries(text, bounds[: settled + 1], start, number)
+        waiting = [text[bounds[settled] :]]
+        start, number = start + int(bounds[settled]), number + settled
+    if text := b"".join(waiting):
+        bounds = _line_bounds(text, name, number)
+        yield _entries(text, bounds[:-1] if text.endswith(b"\n") else bounds, start, number)
 
 
-def _entries(lines: list[bytes], start: int, number: int, chunk: bytes, second: int) -> tuple[bytes, int]:
-    """Return the lines' entries and where the next line starts. All but the first lie in `chunk`, from `second` on.
+def _line_bounds(text: bytes, name: str, number: int) -> _Offsets:
+    """Return where each line starts, and then the text's length. The last line has no line end, and may be empty."""
+    starts_line = numpy.empty(len(text) // 8 * 8 + 8, numpy.bool_)
+    starts_line[-8:], starts_line[0] = False, True
+    numpy.equal(numpy.frombuffer(text, numpy.uint8), ord("\n"), out=starts_line[1 : len(text) + 1])
+    # Line ends are sparse, and skipping eight bytes at a time finds them twice as fast as one `nonzero`.
+    words = starts_line.view(numpy.uint64)
+    hits = (words != 0).nonzero()[0]
+    within = words[hits].view(numpy.bool_).nonzero()[0]
+    bounds: _Offsets = numpy.concatenate((hits[within >> 3] * 8 + (within & 7), [len(text)]))
+    if len(text) > MAX_LINE_BYTES and (too_long := numpy.diff(bounds) > MAX_LINE_BYTES).any():
+        raise _too_long(text, name, number + int(too_long.argmax()))
+    return bounds
 
-    No bytecode runs for an ordinary line: `map` stays in C.
-    """
-    count = len(lines)
-    lengths = numpy.fromiter(map(len, lines), numpy.int64, count)
-    ends = lengths.cumsum()
-    entries = numpy.empty(count, _ENTRIES)
-    entries["start"] = ends - lengths + start
-    entries["number"] = numpy.arange(number, number + count)
-    entries["length"] = lengths
-    entries["checksum"] = numpy.frombuffer(b"".join(map(line_checksum, lines)), "V8")
-    first_bytes = numpy.frombuffer(chunk, numpy.uint8)[ends[:-1] + (second - lengths[0])]
-    suspects = [0, *(_MAY_START_BLANK_LINE[first_bytes].nonzero()[0] + 1).tolist()]
-    if blank := [at for at in suspects if not lines[at].removeprefix(BOM_UTF8).lstrip()]:
+
+def _entries(text: bytes, bounds: _Offsets, start: int, number: int) -> bytes:
+    """Return the entries of whole groups. No bytecode runs for an ordinary line or group: `map` stays in C."""
+    starts = bounds[:-1]
+    windows = (starts + start) // WINDOW
+    opens_group = bounds[1:] - starts > WINDOW
+    opens_group[0] = True
+    opens_group[1:] |= windows[1:] != windows[:-1]
+    groups = opens_group.cumsum() - 1
+    edges = [*starts[opens_group].tolist(), int(bounds[-1])]
+    pieces = map(memoryview(text).__getitem__, map(slice, edges, edges[1:]))
+    checksums = numpy.fromiter(map(group_checksum, pieces), numpy.uint64, len(edges) - 1)
+
+    group_bounds = numpy.array(edges, numpy.int64)
+    group_starts = group_bounds[groups]
+    places = numpy.arange(number, number + len(starts), dtype=numpy.int64) * WINDOW + starts - group_starts
+    entries = numpy.empty(len(starts), _ENTRIES)
+    entries["start"] = group_starts + start
+    entries["length"] = group_bounds[1:][groups] - group_starts
+    entries["place"] = places
+    entries["checksum"] = checksums[groups] ^ places.view(numpy.uint64)
+
+    suspects = _MAY_START_BLANK_LINE[numpy.frombuffer(text, numpy.uint8)[starts]].nonzero()[0].tolist()
+    if blank := [at for at in suspects if not text[bounds[at] : bounds[at + 1]].removeprefix(BOM_UTF8).lstrip()]:
         entries = numpy.delete(entries, blank)
-    return entries.tobytes(), start + int(ends[-1])
+    return entries.tobytes()
 
 
-def _too_long(line: bytearray, name: str, number: int) -> ValueError:
-    if number == 1 and line[:1024].removeprefix(BOM_UTF8).lstrip().startswith(b"["):
+def _too_long(text: bytes, name: str, number: int) -> ValueError:
+    if number == 1 and text[:1024].removeprefix(BOM_UTF8).lstrip().startswith(b"["):
         guess = "The file looks like one JSON array"
     else:
         guess = "The file may not be text, or may have lost its line ends"

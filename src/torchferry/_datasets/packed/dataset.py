@@ -23,6 +23,9 @@ from torchferry._datasets.selection import Selection
 
 _Self = TypeVar("_Self", bound="PackedDataset")
 
+# How many samples stand for a store whose bytes cannot. They are read once for each loader.
+_PROBES = 8
+
 
 class PackedDataset(Selection):
     """Samples stored by column, in one mapping that all workers and ranks on a machine share.
@@ -59,6 +62,12 @@ class PackedDataset(Selection):
 
     def _read(self, position: int) -> Any:
         return self._store.read(position)
+
+    def _content_mark(self) -> object:
+        if self._store.has_stable_bytes:
+            return self._store.image.header.fingerprint
+        shown = self._positions
+        return [self._read(position) for position in (*shown[:: len(shown) // _PROBES + 1], *shown[-1:])]
 
     def _batch_gatherer(self) -> Gather | None:
         is_overridden = type(self).__getitem__ is not Selection.__getitem__ or getattr(self, "__getitems__", None)

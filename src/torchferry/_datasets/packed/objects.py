@@ -24,6 +24,9 @@ PICKLE = "pickle"
 GRAPH, DATACLASS, NAMEDTUPLE, ENUM = CLASS_CODECS = "graph", "dataclass", "namedtuple", "enum"
 ORDERED_DICT = "ordered_dict"
 
+#: A set's order depends on the process's hash seed, and a pickled tensor holds a memory address.
+UNSTABLE_CODECS = (PICKLE, "set", "frozenset")
+
 # Exact type: (codec, value to state, state to value).
 _STANDARD: dict[type, tuple[str, Convert, Convert]] = {
     int: ("big_int", hex, functools.partial(int, base=16)),

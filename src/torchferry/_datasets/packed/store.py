@@ -18,6 +18,8 @@ class Store:
     def __init__(self, image: Image, classes: list[type] | None, allow_pickle: bool) -> None:
         """`classes` are those that the image names, or None to look for them in this program."""
         self.image, self._allow_pickle = image, allow_pickle
+        #: Whether these samples would be packed to the same bytes in any process.
+        self.has_stable_bytes = True
         try:
             self._classes = self._find_classes() if classes is None else classes
             self.root = self._column(image.header.root)
@@ -82,6 +84,8 @@ class Store:
 
     def _object_column(self, spec: Spec, state: columns.Column) -> columns.Column:
         codec, name = spec["codec"], self.image.name
+        if codec in objects.UNSTABLE_CODECS or spec.get("rules"):  # The rules' digest depends on Python's version.
+            self.has_stable_bytes = False
         if codec in objects.STANDARD_BUILDERS:
             return columns.ObjectColumn(spec, state, objects.STANDARD_BUILDERS[codec])
         if codec in objects.CLASS_CODECS:
