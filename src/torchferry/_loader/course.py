@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from torchferry import _torch_private as private
-from torchferry._loader import generators
+from torchferry._loader import generators, own_state
 from torchferry._loader.dealing import Deal
 from torchferry._loader.digests import differ_wholly
 from torchferry._loader.epochs import Delivery, StreamEpoch
-from torchferry._loader.orders import SamplerOrder
+from torchferry._loader.orders import SamplerOrder, samplers_of
 from torchferry._loader.peers import Peers, rank_and_size
 from torchferry._loader.progress import Mark, Progress
 from torchferry._loader.protocol import Begin
@@ -64,15 +64,17 @@ class Course:
         progress.identity(loader)
         mark = progress.start(loader.distributed)
         self._iterator = progress.iterators
-        self.sampler = private.index_sampler(loader)
+        self.sampler, self._samplers = private.index_sampler(loader), samplers_of(loader)
+        # A sampler's state from the end of an epoch may mean "nothing is left".
+        may_be_spent = progress.is_loaded and bool(mark.samplers)
         if loader.distributed:
             self._peers, self._deal = Peers(), stream_deal(loader, self._ranks)
             mark = progress.mark = _agree(loader, progress, mark, self._peers)
             if not self._is_stream:
                 seed = generators.derive_seed(mark.seed or 0, mark.epoch)
-                self.sampler = SharedOrder(loader, self._peers, seed, mark.position)
+                self.sampler = SharedOrder(loader, self._peers, seed, mark.position, may_be_spent)
         elif not self._is_stream:
-            self.sampler = SamplerOrder(loader, mark.position, same_rank=mark.rank == self._rank)
+            self.sampler = SamplerOrder(loader, mark.position, mark.rank == self._rank, may_be_spent)
         self._is_loaded, self._mark, self._consumed = progress.is_loaded, mark, -1
         #: The run that was saved drew no base seed at this point, so drawing one would put the generators out of step.
         self.draws_seed = not (
@@ -107,22 +109,26 @@ class Course:
             return SharedStreamEpoch(delivery, begin, cursor, self._deal, self._peers, mark.position)
         return StreamEpoch(delivery, begin, cursor)
 
+    def note_failure(self, epoch: Any) -> None:
+        """The mark stays until the user goes on, so a run that ends here and is resumed tries the batch again."""
+        if not self._is_stream and epoch.delivered != self._consumed:
+            self._consume(epoch)
+
+    def _consume(self, epoch: Any) -> None:
+        self._consumed = epoch.delivered
+        self.sampler.consume(epoch.delivered)
+
     def advance(self, epoch: Any) -> None:
-        """The user was given a batch, or the error in its place."""
-        if self._is_stream:
-            position = epoch.position()
-        elif epoch.delivered != self._consumed:
-            self._consumed = epoch.delivered
-            self.sampler.consume(epoch.delivered)
-            position = self.sampler.position()
-        else:
-            return
-        if position:
+        """The user was given a batch."""
+        if not self._is_stream:
+            self._consume(epoch)
+        if position := (epoch if self._is_stream else self.sampler).position():
             self._move(Mark(self._mark.epoch, self._mark.seed, position, None, self._mark.batches + 1, self._rank))
 
     def finish(self, epoch: Any) -> None:
         last = epoch.last_position() if self._is_stream else self._mark.position
-        self._move(dataclasses.replace(self._mark, position=last).next_epoch(self._distributed))
+        following = dataclasses.replace(self._mark, position=last).next_epoch(self._distributed)
+        self._move(dataclasses.replace(following, samplers=own_state.states_of(self._samplers)))
         self._iterator = -1
 
     def _move(self, mark: Mark) -> None:

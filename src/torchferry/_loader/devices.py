@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 from torchferry import _torch_private as private
 from torchferry._collate.refusals import is_graph
@@ -27,6 +28,9 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor], devi
             return changed
         if isinstance(value, Mapping):
             return type(value)({key: visit(item) for key, item in value.items()})  # type: ignore[call-arg]
+        if isinstance(value, PackedSequence):  # Its batch_sizes must stay on the CPU.
+            data, batch_sizes, *indices = value
+            return type(value)(visit(data), batch_sizes, *map(visit, indices))
         if isinstance(value, tuple) and hasattr(value, "_make"):
             return value._make(map(visit, value))
         if isinstance(value, list | tuple):
@@ -72,6 +76,8 @@ class Mover:
         # A new thread starts on GPU 0, where pinning would open a context in every rank.
         self._gpu = device if self._stream else torch.cuda.current_device() if pin and torch.cuda.is_available() else -1
         self._thread: ThreadPoolExecutor | None = None
+        #: Apple's backend is not safe to use from two threads.
+        self.can_work_ahead = device is None or device.type != "mps"
 
     def stage(self, batch: Any) -> Staged:
         device = self._device

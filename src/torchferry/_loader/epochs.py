@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from torchferry._loader import explanations, repeats
+from torchferry._loader import clues, explanations, repeats
 from torchferry._loader.devices import Mover, Staged
 from torchferry._loader.local import LocalReader
 from torchferry._loader.pool import Job, WorkerPool
@@ -53,6 +53,8 @@ class _Epoch:
         if not self._jobs:
             raise StopIteration
         job = self._readers.wait([self._jobs[0]] if self._in_order else self._jobs)
+        if job in self._staged:  # Wait while the job is still listed, so that Ctrl-C does not lose it.
+            self._staged[job].exception()
         self._jobs.remove(job)
         return job
 
@@ -83,7 +85,7 @@ class _Epoch:
 
     def _stage_ahead(self, mover: Mover) -> None:
         # The user's collate_fn runs in the user's thread, when its batch is asked for.
-        if self._recipe.collates and isinstance(self._readers, WorkerPool):
+        if mover.can_work_ahead and self._recipe.collates and isinstance(self._readers, WorkerPool):
             self._readers.exchange(0)
             for job in itertools.islice(self._jobs, _STAGED_AHEAD):
                 if isinstance(job.outcome, Arrival) and job not in self._staged:
@@ -174,10 +176,14 @@ class StreamEpoch(_Epoch):
         notes = self.first_job(place).notes
         return notes and notes.first
 
+    def _any_first_batch(self) -> FirstBatch | None:
+        notes = self._readers.wait(self._firsts).notes
+        return notes and notes.first
+
     def assign(self, role: Role, idle: Sequence[int]) -> list[Job]:
         """Let the workers read on, except the idle ones, whose first jobs are returned."""
         marks = list(self.cursor.bookmarks)
-        opening = self.first_batch(0) if self._keeps_bookmarks else None
+        opening = self._any_first_batch() if self._keeps_bookmarks else None
         if opening and opening.generators:  # A checkpoint needs every reader's, also before its batch is consumed.
             marks = [mark.starting(self.first_batch(worker_id)) for worker_id, mark in enumerate(marks)]
         for worker_id in idle:
@@ -208,11 +214,18 @@ class StreamEpoch(_Epoch):
             self.cursor = Cursor(self.cursor.bookmarks[:1], 0, _ALONE)
         else:
             self.assign(Role(), idle=())
+            if any(first and (first.looked or first.sharded) for first in firsts):
+                clues.warn_of_unsplit_parts(self._recipe)
 
     def next_job(self) -> Job:
         """The next batch, or failure, of any worker."""
+        if self._firsts and not self._in_order:
+            first = self._any_first_batch()
+            if first and (first.looked or first.sharded):  # There is no need to wait for a slower worker.
+                self.assign(Role(), idle=())
         while True:
-            if self._firsts and self._firsts[0] not in self._jobs:
+            # A checkpoint after the first batch has to say whether the other workers' records are wanted.
+            if self._firsts and (self._keeps_bookmarks or self._firsts[0] not in self._jobs):
                 self.settle()
             if self._firsts:
                 job = self._readers.wait([self._jobs[0]])
@@ -244,7 +257,6 @@ class StreamEpoch(_Epoch):
         return self._deliver(self.next_job())
 
     def position(self) -> dict[str, Any]:
-        self.settle()  # Or another run could not know whether the other workers' records are wanted.
         return {"cursors": [self.cursor]}
 
     last_position = position

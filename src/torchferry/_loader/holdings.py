@@ -98,6 +98,6 @@ def words_in_code(root: Any, *, users_only: bool) -> set[str]:
             named = [function.__globals__.get(name) for name in reads]
             named += [vars(m).get(word) for m in named if type(m) is types.ModuleType for word in mentions]
             helpers = [helper for helper in named if type(helper) is types.FunctionType]
-            words.update(helper.__name__ for helper in helpers)
+            words.update(word for h in helpers for word in (h.__name__, f"{h.__module__}.{h.__name__}"))
             pending += [helper for helper in helpers if is_users(helper.__module__)]
     return words

@@ -79,7 +79,8 @@ class LoaderIterator(private.BaseIterator):
         spare = torch.Generator(torch.empty(()).device) if course and not course.draws_seed else None
         if spare is not None:
             spare.seed()
-        self.draw_start(loader, sampler, spare or loader.generator)
+        # With workers torch starts the sampler here and again for the epoch. The saved run had done the first.
+        self.draw_start(loader, () if spare and loader.num_workers else sampler, spare or loader.generator)
         self._seed = course.base_seed(self.base_seed) if course else self.base_seed
         device = options_of(loader).device
         device = None if device is None else resolve_device(device)
@@ -105,7 +106,7 @@ class LoaderIterator(private.BaseIterator):
             if isinstance(error, StopIteration) and epoch.is_over:
                 self._end_epoch()
             elif course:
-                course.advance(epoch)
+                course.note_failure(epoch)
             raise
         finally:
             self._stats.wait_seconds += time.perf_counter() - start

@@ -61,8 +61,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co], HasOptions):
         collate_in: Literal["worker", "main"] = "worker",
     ) -> None:
         # Lightning rebuilds a loader from the attributes that are named like its arguments.
-        self.distributed, self.uneven, self.reseed = distributed, uneven, reseed
-        self.device, self.collate_in = device, collate_in
+        self.distributed, self.uneven, self.reseed, self.collate_in = distributed, uneven, reseed, collate_in
+        if device is not None or "device" not in vars(self):  # A subclass written for torch's may have set its own.
+            self.device = device
         options_of(self)
         self._progress = progress.Progress()
         if collate_fn is None and (batch_size is not None or batch_sampler is not None):

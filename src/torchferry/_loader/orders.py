@@ -1,6 +1,5 @@
 """The order of a map-style epoch, and a position in it that another run can go on from without reading a sample."""
 
-import copy
 import itertools
 import zlib
 from collections.abc import Iterator
@@ -10,8 +9,8 @@ import torch
 from torch.utils.data import RandomSampler
 
 from torchferry import _torch_private as private
-from torchferry._loader import generators
-from torchferry._loader.streams import is_stateful
+from torchferry._loader import generators, own_state
+from torchferry._loader.digests import content_digest
 
 
 def samplers_of(loader: Any) -> list[Any]:
@@ -33,18 +32,23 @@ def sampler_generators(loader: Any) -> dict[str, Any]:
 
 
 def _checksum(indices: Any, previous: int) -> int:
+    """Indices of other kinds than these may be whole samples, which are costly and need not be the same again."""
     values = indices if isinstance(indices, list) else [indices]
-    return zlib.crc32(repr(values).encode(), previous) if values and type(values[0]) in (int, str) else previous
+    if values and type(values[0]) not in (int, str):
+        if isinstance(values[0], tuple):
+            return zlib.crc32(content_digest(values) or b"", previous)
+        values = [value.tolist() for value in values if hasattr(value, "tolist")]
+    return zlib.crc32(repr(values).encode(), previous)
 
 
 class SamplerOrder:
     """Draws from the loader's own sampler exactly as torch does, and notes what those draws depend on."""
 
-    def __init__(self, loader: Any, position: dict[str, Any] | None, same_rank: bool) -> None:
+    def __init__(self, loader: Any, position: dict[str, Any] | None, same_rank: bool, may_be_spent: bool) -> None:
         self._samplers = samplers_of(loader)
         self._owned = sampler_generators(loader)
         self._generators = generators.GLOBAL | self._owned
-        self._resume, self._same_rank = position, same_rank
+        self._resume, self._same_rank, self._may_be_spent = position, same_rank, may_be_spent
         self._start: dict[str, Any] = position["start"] if position else {}
         #: All batches before this one have been consumed, and with `in_order=False` these later ones too.
         self._consumed = position["batches"] if position else 0
@@ -62,16 +66,22 @@ class SamplerOrder:
     def __iter__(self) -> Iterator[Any]:
         if self._resume:
             return self._hand_out(self._replay)
-        stateful = {place: s for place, s in enumerate(self._samplers) if is_stateful(s)}
-        self._start = {"samplers": {place: copy.deepcopy(s.state_dict()) for place, s in stateful.items()}}
-        before = generators.get_states(self._generators)
-        batches = iter(self._samplers[0])
-        self._start["at_iter"] = generators.drawn_from(self._generators, before)
+        batches = self._open()
         return self._hand_out(lambda: self._draw_first(batches))
+
+    def _open(self) -> Iterator[Any]:
+        self._start = {"samplers": own_state.states_of(self._samplers)}
+        before = generators.get_states(self._generators)
+        batches: Iterator[Any] = iter(self._samplers[0])
+        self._start["at_iter"] = generators.drawn_from(self._generators, before)
+        return batches
 
     def _draw_first(self, batches: Iterator[Any]) -> Iterator[Any]:
         before = generators.get_states(self._generators)
         first = list(itertools.islice(_Steps(batches), 1))
+        if not first and self._may_be_spent:
+            self._may_be_spent = False
+            return self._draw_first(self._open())
         drawn = generators.drawn_from(self._generators, before) | {name: before[name] for name in self._owned}
         if self._shuffler and "torch" in drawn:  # It drew one number, which is smaller to keep than the state.
             generators.set_state(earlier := torch.Generator(), drawn.pop("torch"))
@@ -80,9 +90,19 @@ class SamplerOrder:
         return itertools.chain(first, _Steps(batches))
 
     def _replay(self) -> Iterator[Any]:
+        for _ in own_state.possible_starts(self._samplers, self._start["samplers"]):
+            rest, checksum, count = self._skip_consumed()
+            if count == self._consumed and (checksum == self._checksum or not self._same_rank):
+                break
+        else:
+            if self._same_rank:
+                raise own_state.other_order_error(self._samplers[-1])
+        self._checksum = checksum
+        return rest
+
+    def _skip_consumed(self) -> tuple[Iterator[Any], int, int]:
+        """Return the later batches, and the checksum and count of those that were skipped."""
         with generators.preserved(generators.GLOBAL):
-            for place, state in self._start["samplers"].items():
-                self._samplers[place].load_state_dict(copy.deepcopy(state))
             generators.set_states(self._generators, self._start["at_iter"])
             batches = iter(self._samplers[0])
             generators.set_states(self._generators, self._start["at_first"])
@@ -96,13 +116,7 @@ class SamplerOrder:
             finally:
                 if self._shuffler:
                     self._shuffler.generator = None
-        if self._same_rank and (checksum, count) != (self._checksum, self._consumed):
-            raise ValueError(
-                f"cannot go on with this epoch: {type(self._samplers[-1]).__name__} now gives another order than it "
-                "did. Call set_epoch as the saved run did, or give the sampler state_dict() and load_state_dict()."
-            )
-        self._checksum = checksum
-        return itertools.chain(first, _Steps(batches))
+        return itertools.chain(first, _Steps(batches)), checksum, count
 
     def _hand_out(self, start: Any) -> Iterator[Any]:
         batches, handed = start(), itertools.count()

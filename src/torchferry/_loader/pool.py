@@ -21,6 +21,7 @@ from typing import Any
 
 from torchferry._errors import repaired, warn, warn_once
 from torchferry._loader import explanations
+from torchferry._loader.generators import derive_seed
 from torchferry._loader.logbook import STARTING, Logbook
 from torchferry._loader.protocol import Begin, NewSlab, Notes, Packed, Reply, Role, Task
 from torchferry._loader.recipe import Recipe
@@ -159,8 +160,19 @@ class WorkerPool:
 
     def submit(self, worker_id: int, indices: Any) -> Job:
         job = Job(next(self._numbers), worker_id, dump_copy(indices, "indices"))
-        self._seats[worker_id].post(job)
+        self._check_open()
+        try:
+            self._seats[worker_id].post(job)
+        except BaseException:  # As in `exchange`.
+            self.close(patience=0)
+            raise
         return job
+
+    def _check_open(self) -> None:
+        if self.closed or os.getpid() != self._pid:
+            raise RuntimeError(
+                "this DataLoader iterator has no workers here any more. Call iter(loader) for a new one."
+            )
 
     def wait(self, jobs: Collection[Job]) -> Job:
         """Return one of the jobs once it is done."""
@@ -179,17 +191,18 @@ class WorkerPool:
 
     def exchange(self, timeout: float) -> None:
         """Send what is waiting to be sent and take in what has come."""
-        if self.closed or os.getpid() != self._pid:
-            raise RuntimeError(
-                "this DataLoader iterator has no workers here any more. Call iter(loader) for a new one."
-            )
-        for seat in self._seats:
-            if seat.channel.has_unsent:
-                seat.channel.flush()
-                timeout = min(timeout, 0.001)
-        for key, _ in self._selector.select(timeout):
-            if key.data in self._seats:
-                self._read(key.data)
+        self._check_open()
+        unsent = [seat.channel for seat in self._seats if seat.channel.has_unsent]
+        ready = self._selector.select(min(timeout, 0.001) if unsent else timeout)
+        try:
+            for link in unsent:
+                link.flush()
+            for key, _ in ready:
+                if key.data in self._seats:
+                    self._read(key.data)
+        except BaseException:  # Ctrl-C here may cost a message, and later replies would be taken for other jobs'.
+            self.close(patience=0)
+            raise
 
     def _read(self, seat: _Seat, *, is_dead: bool = False) -> None:
         try:
@@ -261,8 +274,9 @@ class WorkerPool:
 
     def _restart(self, old: _Seat) -> _Seat:
         worker_id, base_seed = old.process.worker_id, old.process.base_seed
-        if old.answered and not self.recipe.is_stream:  # The same seed would repeat the draws already delivered.
-            base_seed = (base_seed * 6364136223846793005 + old.answered) % 2**63
+        if old.answered and not self.recipe.is_stream:  # The same seeds would repeat the draws already delivered.
+            base_seed = derive_seed(base_seed, old.answered) >> 1
+            old.begin = old.begin and old.begin._replace(seed=base_seed)
         try:
             self._seats.remove(old)
             self._stop(old)

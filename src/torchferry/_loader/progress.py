@@ -4,17 +4,18 @@ A checkpoint holds only what `torch.load(weights_only=True)` reads, apart from w
 docs/resuming.md describes the format.
 """
 
+import contextlib
 import copy
 import dataclasses
 import pickle
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping
 from typing import Any
 
 from torchferry import _torch_private as private
-from torchferry._loader import generators
+from torchferry._loader import generators, own_state
 from torchferry._loader.digests import differ_wholly, fingerprint_digests
 from torchferry._loader.epochs import Cursor
-from torchferry._loader.orders import sampler_generators
+from torchferry._loader.orders import sampler_generators, samplers_of
 from torchferry._loader.peers import rank_and_size
 from torchferry._loader.protocol import Bookmark, Role
 from torchferry._transfer.messages import dump_copy
@@ -36,6 +37,8 @@ class Mark:
     batches: int = 0
     #: The rank that took it.
     rank: int = 0
+    #: At the start of an epoch: the samplers' own states as the last one ended.
+    samplers: dict[int, Any] | None = None
 
     def next_epoch(self, distributed: bool) -> "Mark":
         starts = [cursor.next_epoch(distributed) for cursor in (self.position or {}).get("cursors", ())]
@@ -70,7 +73,9 @@ class Progress:
     def identity(self, loader: Any) -> dict[str, Any]:
         """Taken before the dataset is first read, which may fill caches on it."""
         dataset = loader.dataset
-        length = len(dataset) if isinstance(dataset, Sized) and not private.is_stream(loader) else None
+        length = None
+        with contextlib.suppress(TypeError, NotImplementedError):  # With a sampler, a dataset needs no length.
+            length = None if private.is_stream(loader) else len(dataset)
         if self._identity is None or self._identity["length"] != length:
             marks = [] if length is None else fingerprint_digests(dataset)
             self._identity = {"type": type(dataset).__name__, "length": length, "marks": marks}
@@ -78,7 +83,9 @@ class Progress:
 
 
 def _plain_cursor(cursor: Cursor) -> dict[str, Any]:
-    bookmarks = [mark._asdict() | {"digest": mark.digest and mark.digest.hex()} for mark in cursor.bookmarks]
+    bookmarks: list[dict[str, Any]] = [
+        mark._asdict() | {"digest": mark.digest and mark.digest.hex()} for mark in cursor.bookmarks
+    ]
     for mark in bookmarks:
         mark.update({name: pickle.loads(mark[name]) for name in _SNAPSHOTS if mark[name]})
     return {"bookmarks": bookmarks, "turn": cursor.turn, "role": cursor.role and list(cursor.role[:2])}
@@ -118,6 +125,7 @@ def save(loader: Any, progress: Progress, mark: Mark) -> dict[str, Any]:
         "position": _converted(mark.position, _plain_cursor),
         "starts": [_plain_cursor(cursor) for cursor in mark.starts or ()],
         "generators": generators.get_states(sampler_generators(loader)) if between_epochs else {},
+        "samplers": mark.samplers or {},
     }
     return copy.deepcopy(state)
 
@@ -174,8 +182,9 @@ def load(loader: Any, progress: Progress, state: Mapping[str, Any]) -> None:
     starts = [_cursor(cursor) for cursor in state["starts"]]
     position = _converted(state["position"], _cursor)
     generators.set_states(sampler_generators(loader), state["generators"])
+    own_state.load_states(samplers_of(loader), state["samplers"])
     progress.mark = progress.earlier = Mark(
-        state["epoch"], state["seed"], position, starts, state["batches"], state["rank"]
+        state["epoch"], state["seed"], position, starts, state["batches"], state["rank"], state["samplers"]
     )
     progress.is_loaded = True
     progress.iterators += 1

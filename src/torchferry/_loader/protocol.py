@@ -35,6 +35,9 @@ class Bookmark(NamedTuple):
     """How far one reader has got in a stream, and all that is needed to take another reader there."""
 
     batches: int = 0
+    #: What the stream has yielded, and how often it has raised. A batch that raises is cut short.
+    records: int = 0
+    faults: int = 0
     ended: bool = False
     #: The pickled state of a stream that has `state_dict`. Never from past its end, where streams start over.
     snapshot: bytes | None = None
@@ -57,7 +60,12 @@ class Bookmark(NamedTuple):
             return self
         snapshot = self.snapshot if notes.ended else notes.snapshot
         return self.starting(notes.first)._replace(
-            batches=self.batches + has_batch, ended=notes.ended, snapshot=snapshot, is_stateful=bool(notes.snapshot)
+            batches=self.batches + has_batch,
+            records=max(self.records, notes.records),
+            faults=max(self.faults, notes.faults),
+            ended=notes.ended,
+            snapshot=snapshot,
+            is_stateful=bool(notes.snapshot),
         )
 
     def next_epoch(self) -> "Bookmark":
@@ -121,6 +129,8 @@ class Notes(NamedTuple):
     first: FirstBatch | None
     ended: bool
     snapshot: bytes | None
+    records: int
+    faults: int
     offers: list[tuple[int, int, int]]
     #: The count and the summed digests of the records so far, and whether any two differed.
     tally: tuple[int, int, bool]

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
 from torchferry import _torch_private as private
-from torchferry._loader import generators
+from torchferry._loader import generators, own_state
 from torchferry._loader.dealing import Deal
 from torchferry._loader.digests import content_digest
 from torchferry._loader.orders import sampler_generators, samplers_of
@@ -45,40 +45,63 @@ class Source:
 
     def _take_over_split(self, sampler: Any) -> None:
         """torch's own split, which Lightning injects, is replaced by ours."""
+        dataset = sampler.dataset
         if sampler.__class__ is DistributedSampler:
-            self.sampler, self.shuffles = range(len(sampler.dataset)), sampler.shuffle
-        elif type(sampler).__name__ == "DistributedSamplerWrapper" and hasattr(sampler.dataset, "_sampler"):
-            self.sampler = sampler.dataset._sampler
+            self.sampler, self.shuffles = range(len(dataset)), sampler.shuffle
+        elif type(sampler).__name__ == "DistributedSamplerWrapper" and hasattr(dataset, "_sampler"):
+            self.sampler = dataset._sampler
 
     def steps(self, rank: int) -> int:
         return self.deal.steps(len(self.sampler), rank)
 
 
-def _draw(source: Source, loader: Any, seed: int, peers: Peers) -> Any:
+def _plain_order(source: Source, seed: int) -> Any:
+    """None if the sampler itself has to be asked."""
     sampler, count = source.sampler, len(source.sampler)
     is_shuffle = type(sampler) is RandomSampler and not sampler.replacement and count == len(sampler.data_source)
     if is_shuffle or source.shuffles:
         return torch.randperm(count, generator=torch.Generator().manual_seed(seed), device="cpu").numpy()
     if type(sampler) in (SequentialSampler, range):
         return range(count) if type(sampler) is SequentialSampler else sampler
+    return None
+
+
+def _ask_sampler(source: Source, loader: Any, seed: int) -> list[Any]:
     everything = generators.GLOBAL | sampler_generators(loader)
     with generators.preserved(everything):
         generators.seed_all(everything, seed)
-        order = [list(item) if source.gives_batches else item for item in sampler]
-    if len(set(peers.gather("the sampler's order", content_digest(order)))) > 1:
-        raise ValueError(
-            f"{type(sampler).__name__} gives each rank other indices even from the same seeds, so it seems to split by "
-            "rank already, and distributed=True would split it again. Leave one of them out."
-        )
-    return order
+        return [list(item) if source.gives_batches else item for item in source.sampler]
 
 
 class SharedOrder:
-    def __init__(self, loader: Any, peers: Peers, seed: int, position: dict[str, Any] | None) -> None:
+    def __init__(
+        self, loader: Any, peers: Peers, seed: int, position: dict[str, Any] | None, may_be_spent: bool
+    ) -> None:
         self._source, self._rank = Source(loader, peers.size), peers.rank
-        self._order = _draw(self._source, loader, seed, peers)
         self._start = self._consumed = position["samples"] if position else 0
         self._ends: dict[int, int] = {}
+        #: Of an order that the sampler gave: its digest, and the samplers' own states beforehand.
+        self._origin: dict[str, Any] | None = position["origin"] if position else None
+        self._order = _plain_order(self._source, seed)
+        if self._order is None:
+            self._draw(loader, seed, peers, may_be_spent)
+
+    def _draw(self, loader: Any, seed: int, peers: Peers, may_be_spent: bool) -> None:
+        samplers, saved = samplers_of(loader), self._origin
+        for _ in own_state.possible_starts(samplers, saved["samplers"]) if saved else range(1 + may_be_spent):
+            states = own_state.states_of(samplers)
+            self._order = _ask_sampler(self._source, loader, seed)
+            digest = (content_digest(self._order) or b"").hex()
+            if digest == saved["digest"] if saved else self._order:
+                break
+        if len(set(peers.gather("the sampler's order", digest))) > 1:
+            raise ValueError(
+                f"{type(self._source.sampler).__name__} gives each rank other indices even from the same seeds, so it "
+                "seems to split by rank already, and distributed=True would split it again. Leave one of them out."
+            )
+        if saved and digest != saved["digest"]:
+            raise own_state.other_order_error(self._source.sampler)
+        self._origin = saved or {"digest": digest, "samplers": states}
 
     def __len__(self) -> int:
         return self._source.steps(self._rank)
@@ -116,7 +139,7 @@ class SharedOrder:
         self._consumed = self._ends.pop(handed)
 
     def position(self) -> dict[str, Any]:
-        return {"samples": self._consumed}
+        return {"samples": self._consumed, "origin": self._origin}
 
 
 def _split_batches(batches: Sequence[list[Any]], count: int) -> list[list[Any]]:

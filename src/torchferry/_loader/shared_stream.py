@@ -11,14 +11,13 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torchferry._loader import roles
+from torchferry._loader import clues, roles
 from torchferry._loader.dealing import Deal
 from torchferry._loader.epochs import Cursor, Delivery, StreamEpoch
 from torchferry._loader.peers import Peers
 from torchferry._loader.pool import Job
 from torchferry._loader.protocol import Begin, Role
 from torchferry._loader.sharding import Offer, OfferCheck
-from torchferry._loader.streams import knows_of_ranks
 from torchferry._transfer.messages import dump_copy
 
 #: Batches that a copy reads for its tally between two collectives, so that none of them times out.
@@ -88,10 +87,12 @@ class SharedStreamEpoch:
                 self._source.open(self._source.first_job(mine.index(None)))
             raise RuntimeError(f"{self._name} failed on another rank before its first batch. See that rank's error.")
         has_init = self._recipe.worker_init_fn is not None
-        casting = roles.cast(firsts, has_init, knows_of_ranks(self._recipe.dataset), self._name)
+        casting = roles.cast(firsts, has_init, clues.knows_of_ranks(self._recipe.dataset), self._name)
         if casting.role[:2] in self._delivery.stats.proven_roles:
             casting = roles.Casting(casting.role._replace(tally=0))
         role = casting.role
+        if (role.splits_workers and workers > 1) or (self._peers.size > 1 and mine[0] and mine[0].sharded):
+            clues.warn_of_unsplit_parts(self._recipe)
         first_idle = 0 if self._peers.rank and not role.splits_ranks else workers if role.splits_workers else 1
         idle = self._source.assign(role, idle=range(first_idle, workers))
         if first_idle:

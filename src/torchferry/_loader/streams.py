@@ -15,7 +15,7 @@ from torch.utils.data import get_worker_info
 
 from torchferry import _torch_private as private
 from torchferry._errors import warn_once
-from torchferry._loader import generators, holdings, sharding
+from torchferry._loader import clues, generators, holdings, own_state, sharding
 from torchferry._loader.digests import as_number, content_digest, settings_digest
 from torchferry._loader.protocol import Begin, Bookmark, FirstBatch, Notes, Role
 from torchferry._loader.recipe import Recipe
@@ -23,10 +23,6 @@ from torchferry._transfer.messages import dump_copy
 
 #: These ask only whether they are in a worker, to choose their memory.
 _COLLATE_MODULES = ("torch.utils.data._utils.collate", "torch_geometric.data.collate")
-_RANK_WORDS = {
-    *("get_rank", "get_world_size", "RANK", "LOCAL_RANK", "WORLD_SIZE", "SLURM_PROCID", "rank", "world_size"),
-    *("global_rank", "local_rank", "process_index", "num_processes", "num_replicas"),
-}
 EMPTY = content_digest([])
 
 #: Streams whose last iteration began from a state that we loaded.
@@ -44,41 +40,17 @@ class Place(NamedTuple):
     workers: int
     #: This is its first epoch, so its global generators are as the base seed left them.
     freshly_seeded: bool
+    #: "looked" and "sharded", once a first batch did. A stream may keep its share, and not ask in later epochs.
+    habits: set[str]
 
 
-def knows_of_ranks(stream: Any) -> bool:
-    return not _RANK_WORDS.isdisjoint(holdings.words_in_code(stream, users_only=True))
-
-
-def _shards_itself(recipe: Recipe) -> bool:
-    words = holdings.words_in_code(recipe.dataset, users_only=False)
-    if "shard" in holdings.words_in_code(recipe.dataset, users_only=True):  # Which works in any order.
-        return False
-    has_users_init = recipe.worker_init_fn is not None and holdings.words_in_code(
-        recipe.worker_init_fn, users_only=True
-    )
-    return "get_worker_info" in words or bool(has_users_init) or knows_of_ranks(recipe.dataset)
-
-
-def _state_omits_a_buffer(obj: Any) -> bool:
-    """Hugging Face's state leaves out the records in a shuffle buffer, so resuming from it would lose them."""
-    is_theirs = type(obj).__module__.startswith("datasets.")
-    pending = [holdings.attributes(obj).get("_ex_iterable")] if is_theirs else []
-    for stage in pending:
-        inner = holdings.attributes(stage)
-        pending += filter(None, [inner.get("ex_iterable"), *inner.get("ex_iterables", ())])
-    return any(type(stage).__name__ == "BufferShuffledExamplesIterable" for stage in pending)
-
-
-def is_stateful(obj: Any) -> bool:
-    """A stream that is also an nn.Module has these methods for its weights."""
-    if _state_omits_a_buffer(obj):
-        return False
-    methods = (getattr(type(obj), name, None) for name in ("state_dict", "load_state_dict"))
-    return all(callable(method) and method.__module__ != "torch.nn.modules.module" for method in methods)
+def _freeze(states: Any) -> bytes:
+    return dump_copy(states, "state_dict()")
 
 
 class PlainStream:
+    _records = 0
+
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
         self._iterator: Iterator[Any] = iter(recipe.dataset)
@@ -91,6 +63,8 @@ class PlainStream:
                 samples.append(next(self._iterator))
         except (StopIteration, sharding.NothingToRead):
             self._ended = True  # Some iterators start again when they are asked past their end.
+        finally:
+            self._records += len(samples)
         return samples
 
     def read(self, count: int) -> Any:
@@ -102,7 +76,7 @@ class PlainStream:
 
 class Stream(PlainStream):
     def __init__(self, recipe: Recipe, begin: Begin, place: Place | None) -> None:
-        worker_id, workers, self._freshly_seeded = place or (0, 1, False)
+        worker_id, workers, self._freshly_seeded, self._habits = place or Place(0, 1, False, set())
         self._recipe, self._begin, self._worker_id, self._workers = recipe, begin, worker_id, workers
         self._in_worker = place is not None
         rank, ranks = (begin.rank, begin.ranks) if begin.distributed else (0, 1)
@@ -110,11 +84,14 @@ class Stream(PlainStream):
         self._role = Role()
         self._to_skip: Bookmark | None = None
         self._looked = self._ended = self._is_resumed = False
-        self._batches = 0
+        self._batches = self._faults = 0
+        self._stateful: dict[str, Any] = {}
+        #: The global generators' states as they were last seeded.
+        self._seeded: dict[str, Any] = {}
         self._first: FirstBatch | None = None
         self._tally = (0, 0, False)
         self._stored = recipe.stored_generators() if begin.reseed or begin.bookmarks else {}
-        self._reseeds = begin.reseed and bool(self._stored) and not _shards_itself(recipe)
+        self._reseeds = begin.reseed and bool(self._stored) and not clues.shards_itself(recipe)
         #: In the training process, the global generators' states while they are not this stream's turn.
         self._own_globals: dict[str, Any] | None = None
         if self._in_worker:
@@ -132,6 +109,7 @@ class Stream(PlainStream):
         self._is_resumed = bookmark.ended or bookmark.snapshot is not None
         if self._is_resumed:
             self._batches, self._ended = bookmark.batches, bookmark.ended
+            self._records, self._faults = bookmark.records, bookmark.faults
         else:
             self._watched = generators.GLOBAL | self._stored
             generators.set_states(self._watched, bookmark.generators or {})
@@ -143,6 +121,10 @@ class Stream(PlainStream):
             self._iterator = iter(())
         else:
             self._iterate_from(bookmark.snapshot)
+        holders = {"dataset": self._recipe.dataset, "iterator": self._iterator} if begin.bookmarks else {}
+        if self._iterator is self._recipe.dataset:
+            holders.pop("iterator", None)
+        self._stateful = {name: holder for name, holder in holders.items() if own_state.is_stateful(holder)}
 
     def _reach_start(self, bookmark: Bookmark) -> None:
         snapshot = bookmark.earlier
@@ -151,7 +133,7 @@ class Stream(PlainStream):
             while super()._take(1):
                 pass
             snapshot, self._ended = None, False
-        self._share.calls, self._share.offers, self._looked = 0, [], False
+        self._share.calls, self._share.offers, self._looked, self._records = 0, [], False, 0
 
     def _iterate_from(self, snapshot: bytes | None) -> None:
         states, dataset = pickle.loads(snapshot) if snapshot else {}, self._recipe.dataset
@@ -170,8 +152,16 @@ class Stream(PlainStream):
         parts = (self._begin.seed, self._begin.epoch, self._batches if self._is_resumed else 0, *reader)
         if self._begin.distributed:
             generators.seed_all(generators.GLOBAL, *parts)
+            self._seeded = generators.get_states(generators.GLOBAL)
         if self._reseeds:
             generators.seed_all(self._stored, 1, *parts)
+
+    def _seed_apart(self, *reader: int) -> None:
+        """Spares a global generator that the stream may have seeded itself, for one shuffle in all readers."""
+        used = generators.drawn_from(generators.GLOBAL, self._seeded)
+        its_own = used if used and clues.may_seed_itself(self._recipe.dataset) else {}
+        with generators.preserved({name: generators.GLOBAL[name] for name in its_own}):
+            self._seed(*reader)
 
     def _on_shard(self) -> None:
         if self._begin.distributed and not self._batches:
@@ -182,7 +172,7 @@ class Stream(PlainStream):
             return
         self._looked = True
         if self._begin.distributed and not self._share.calls:
-            self._seed(self._worker_id)
+            self._seed_apart(self._worker_id)
 
     def assume(self, role: Role) -> None:
         self._role, begin = role, self._begin
@@ -193,7 +183,7 @@ class Stream(PlainStream):
             private.change_worker_info(id=worker_id, num_workers=workers)
         if begin.distributed and workers * ranks > 1 and (self._is_resumed or not self._share.calls):
             with self._turn():
-                self._seed(rank, worker_id, 1)
+                self._seed_apart(rank, worker_id, 1)
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
@@ -220,8 +210,10 @@ class Stream(PlainStream):
     def _take(self, count: int) -> list[Any]:
         try:
             samples = super()._take(count)
-        finally:
-            self._batches += 1
+        except Exception:
+            self._faults += 1
+            raise
+        self._batches += 1
         if self._batches == 1 and not self._is_resumed:
             self._first = self._describe(samples)
             if self._begin.role and self._begin.distributed:  # At the point where the saved run was told.
@@ -251,22 +243,32 @@ class Stream(PlainStream):
         seeded = self._begin.distributed or self._freshly_seeded
         kept = {name: state for name, state in drawn.items() if not (seeded and name in generators.GLOBAL)}
         kept = kept if self._begin.bookmarks else {}
-        return FirstBatch(self._looked, self._share.calls > 0, content_digest(samples), draws, self._settings, kept)
+        self._habits |= {habit for habit, shown in (("looked", self._looked), ("sharded", self._share.calls)) if shown}
+        looked, sharded = "looked" in self._habits, "sharded" in self._habits
+        return FirstBatch(looked, sharded, content_digest(samples), draws, self._settings, kept)
 
     def _fast_forward(self, bookmark: Bookmark, count: int) -> None:
-        self._to_skip, name = None, type(self._recipe.dataset).__qualname__
-        self._take(count)
-        if self._first and bookmark.digest not in (None, self._first.digest):
-            self._ended = True
-            raise RuntimeError(
-                f"cannot go on where {name} was: it now begins with other records, so it is another dataset or its "
-                "order cannot be reproduced. Seed its shuffle, or give it state_dict() and load_state_dict()."
-            )
+        name = type(self._recipe.dataset).__qualname__
         shares_globals = not self._in_worker and not self._begin.distributed
-        before = generators.get_states(generators.GLOBAL if shares_globals else {})
-        for _ in range(bookmark.batches - 1):
-            if not self._take(count):
+        before: dict[str, Any] = {}
+        while self._records < bookmark.records:
+            try:
+                samples = self._take(min(count, bookmark.records - self._records))
+            except Exception:
+                if self._faults > bookmark.faults:  # The saved run went past the others.
+                    raise
+                continue
+            if self._first and bookmark.digest not in (None, self._first.digest):
+                self._to_skip, self._ended = None, True
+                raise RuntimeError(
+                    f"cannot go on where {name} was: it now begins with other records, so it is another dataset or its "
+                    "order cannot be reproduced. Seed its shuffle, or give it state_dict() and load_state_dict()."
+                )
+            if not samples:
+                self._to_skip = None
                 raise RuntimeError(f"cannot go on where {name} was: it is now shorter, so it is another dataset.")
+            before = before or generators.get_states(generators.GLOBAL if shares_globals else {})
+        self._to_skip = None
         if generators.drawn_from(generators.GLOBAL, before):
             warn_once(
                 f"{name} draws from a global generator as it goes. If the training step does too, and the draws choose "
@@ -275,16 +277,9 @@ class Stream(PlainStream):
 
     def notes(self) -> Notes:
         """What there is to tell since the last call."""
-        holders = {"dataset": self._recipe.dataset, "iterator": self._iterator} if self._begin.bookmarks else {}
-        if holders.get("iterator") is holders.get("dataset"):
-            holders.pop("iterator", None)
-        states = {name: holder.state_dict() for name, holder in holders.items() if is_stateful(holder)}
-        notes = Notes(
-            self._first,
-            self._ended,
-            dump_copy(states, "state_dict()") if states else None,
-            self._share.offers,
-            self._tally,
-        )
+        snapshot = own_state.capture(self._stateful, _freeze)
+        if snapshot is None or self._to_skip:  # Its state would be from before the bookmark.
+            snapshot, self._stateful = None, {}
+        notes = Notes(self._first, self._ended, snapshot, self._records, self._faults, self._share.offers, self._tally)
         self._first, self._share.offers = None, []
         return notes

@@ -78,7 +78,7 @@ class _Worker:
         self._epoch_failure: Failure | None = None
 
     def set_up(self, process: WorkerProcess) -> None:
-        self._place = Place(process.worker_id, process.workers, freshly_seeded=True)
+        self._place = Place(process.worker_id, process.workers, freshly_seeded=True, habits=set())
         sharding.reading_share.set(None)
         sharding.worker_share = None
         self._logbook.catch_crashes()
