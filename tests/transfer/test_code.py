@@ -64,6 +64,20 @@ SETTINGS = """
 
     def read():
         return SCALE, OPTIONS
+
+    class Paths:
+        root = None
+
+        def __init__(self):
+            global VOCABULARY
+            VOCABULARY = ["a"]
+
+        @classmethod
+        def choose(cls, root):
+            cls.root = root
+
+        def find(self):
+            return self.root, VOCABULARY
 """
 
 GUARDED = """
@@ -99,7 +113,7 @@ GUARDED = """
         assert stage is Stage.TRAIN and type(late) is Late and late.size() == 4
         assert PID == own_pid() == os.getpid() and STREAM is None
         assert (config, HANDLERS["level"](), Defaults.width, cached(2)) == ({"lr": 2}, 3, 5, 8)
-        assert settings.read() == (6, {"fast": True})
+        assert settings.read() == (6, {"fast": True}) and paths.find() == ("data", ["a"])
         results.put((RNG.random(), random.random(), late))
 
     def main():
@@ -119,6 +133,8 @@ GUARDED = """
         CONFIG.update(lr=2)
         Defaults.width = 5
         OPTIONS["fast"] = True
+        paths = settings.Paths()
+        paths.choose("data")
 
         class Late:
             def size(self):
@@ -163,6 +179,9 @@ UNGUARDED = """
     for SCALE in (2, 3):
         loader = torch.utils.data.DataLoader(Samples(), None, num_workers=1, multiprocessing_context="spawn")
         assert list(loader) == [Sample(2), Sample(SCALE + 2)]
+
+    if __name__ == "__main__":
+        assert torchferry.spawn(helper) == [0]
 """
 
 
@@ -174,9 +193,21 @@ def test_a_script_with_no_guard_runs_once(tmp_path, how):
 
 
 POOLS = """
-    import concurrent.futures, multiprocessing, resource, torch
+    import argparse, concurrent.futures, multiprocessing, os, resource, numpy as np, torch
+    from multiprocessing.reduction import ForkingPickler
 
     OWN = None
+
+    class Worker(multiprocessing.get_context("spawn").Process):
+        def run(self):
+            assert os.getppid() == self._args.parent
+
+    class Huge:
+        def __reduce__(self):
+            os._exit(9)
+
+    def look(_):
+        return type(huge).__name__
 
     def start(value):
         global OWN
@@ -203,6 +234,23 @@ POOLS = """
             seen = manager.list()
             torch.multiprocessing.spawn(lambda rank: seen.append(rank), nprocs=2)
             assert sorted(seen) == [0, 1]
+        worker = Worker()
+        worker._args = argparse.Namespace(parent=os.getpid())
+        worker.start()
+        worker.join()
+        assert worker.exitcode == 0
+        huge = Huge()
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            assert pool.map(look, [0]) == ["Huge"]
+
+        class OwnPickler(ForkingPickler):
+            def reducer_override(self, obj):
+                return (str, ("own",)) if obj is huge else NotImplemented
+
+        assert OwnPickler.loads(OwnPickler.dumps(huge)) == "own"
+        for cls, value in ((np.ndarray, np.ones(1)), (torch.Tensor, torch.ones(1))):
+            ForkingPickler.register(cls, lambda _: (str, ("replaced",)))
+            assert ForkingPickler.loads(ForkingPickler.dumps(value)) == "replaced"
 """
 
 
@@ -244,6 +292,8 @@ TOP_LEVEL_OBJECTS = """
             return function
 
     class Log:
+        lines = []
+
         def __del__(self):
             self.lines.clear()
 

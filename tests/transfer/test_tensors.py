@@ -110,6 +110,11 @@ def test_tensors_are_shared_and_arrays_are_private(can_move, descriptors, monkey
     assert (torch.stack(tensors).unique().tolist(), outside_view.tolist(), array.any()) == ([2], [2, 2], False)
 
 
+def test_a_child_can_write_to_its_copy_of_a_read_only_array():
+    arrays = [np.frombuffer(bytes(size), np.uint8) for size in (8, 10_000)]
+    assert in_child(lambda arrays: [np.add(array, 1, out=array)[0] for array in arrays], arrays) == [1, 1]
+
+
 def test_an_older_torch_warns_when_it_copies_what_plain_torch_could_share(monkeypatch):
     monkeypatch.setattr(_platform, "descriptor_limit", lambda: 256)
     monkeypatch.setattr(_torch_private, "CAN_MOVE_STORAGE", False)

@@ -25,10 +25,11 @@ def _start_process(process: Any) -> Any:
     return start_process(process)
 
 
-def _dump_message(obj: Any, protocol: int | None = None) -> memoryview:
-    from torchferry._transfer.messages import dump_message
+def _dump_message(pickler: type, obj: Any, protocol: int | None = None) -> memoryview:
+    from torchferry._transfer.messages import dump_message, dump_with
 
-    return dump_message(obj, protocol)
+    # A subclass has its own way to pickle.
+    return dump_message(obj, protocol) if pickler is reduction.ForkingPickler else dump_with(pickler, obj, protocol)
 
 
 def _get_iterator(loader: Any) -> Any:
@@ -69,7 +70,7 @@ def apply() -> None:
         if process_class := getattr(multiprocessing.context, name, None):
             process_class._Popen = staticmethod(_start_process)
     # Queues hold their own name for the class, so the class itself is changed.
-    reduction.ForkingPickler.dumps = staticmethod(_dump_message)  # type: ignore[method-assign]
+    reduction.ForkingPickler.dumps = classmethod(_dump_message)  # type: ignore[method-assign, assignment]
     loader_class: Any = torch.utils.data.DataLoader
     if hasattr(loader_class, "_get_iterator"):
         loader_class._get_iterator = functools.wraps(loader_class._get_iterator)(_get_iterator)

@@ -20,6 +20,7 @@ from typing import Any
 from torchferry import _platform
 from torchferry._process import channel, handles, interpreter
 from torchferry._process.bootstrap import Orders
+from torchferry._transfer.definitions import task_takers
 from torchferry._transfer.journey import Journey, Route
 from torchferry._transfer.parcel import Parcel
 
@@ -109,6 +110,8 @@ def _start_fresh(
         tracker: list[Any] = [] if sys.platform == "win32" else [resource_tracker.getfd()]
         handle = handles.start_fresh(link, their_link, [file.fileno(), *tracker, *own, *parcel_descriptors])
     handle.on_exit = parcel.take_writes
+    if not (child and child.exits_quickly):
+        task_takers.add(handle)
     return handle
 
 
@@ -169,7 +172,10 @@ def start_process(process: Any) -> handles.Handle:
     """Start one of multiprocessing's own Process objects, in place of its spawn or forkserver."""
     multiprocessing.spawn._check_not_importing_main()  # type: ignore[attr-defined]
     _warm_up()
-    roots = {**name_arguments(process._target, process._args), **process._kwargs, "target": process._target}
+    target, args, keywords = (getattr(process, name, None) for name in ("_target", "_args", "_kwargs"))
+    roots = {}
+    if callable(target) and type(args) is tuple and type(keywords) is dict:  # A subclass may have its own `_args`.
+        roots = {**name_arguments(target, args), **keywords, "target": target}
     parcel = Parcel(process, {**roots, "process": process})
     link, their_link = channel.private_pair()
     with their_link, contextlib.closing(parcel):

@@ -1,11 +1,13 @@
 """The fork server: a fresh interpreter that has imported torch, and forks a child on request.
 
 It never imports the user's script and runs no tensor operation. It writes each child's exit code to that
-child's link. At the end of file from its parent it waits for its children, then exits.
+child's link. At the end of file from its parent it waits for its children, then exits. If its parent has
+died it exits at once, so that children that watch their parent's pid see that.
 """
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import os
 import resource
@@ -18,6 +20,9 @@ import weakref
 
 from torchferry._process import channel, preload
 from torchferry._process.surroundings import JOB_SIGNALS, Surroundings
+
+#: How often a server that is only waiting for its children asks whether its parent is alive.
+_RECHECK_SECONDS = 0.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +47,7 @@ class Fork:
 class _Server:
     def __init__(self, control: socket.socket) -> None:
         self._control = channel.Channel(control)
+        self._parent = os.getppid()
         self._links: dict[int, socket.socket] = {}
         self._descriptors: list[int] = []
         self._bell, self._clapper = channel.private_pair()
@@ -54,8 +60,8 @@ class _Server:
 
     def run(self) -> list[int] | None:
         """Return None in the server when its work is over, and its descriptors in each child."""
-        while self._links or self._control.socket.fileno() >= 0:
-            for key, _ in self._selector.select():
+        while (serving := self._control.socket.fileno() >= 0) or (self._links and os.getppid() == self._parent):
+            for key, _ in self._selector.select(None if serving else _RECHECK_SECONDS):
                 if key.fileobj is self._bell:
                     self._bell.recv(4096)
                     self._reap()
@@ -92,6 +98,7 @@ class _Server:
     def _fork(self, request: Fork) -> list[int] | None:
         (link, *descriptors), self._descriptors = self._descriptors, []
         pid: int | OSError
+        server = os.getpid()
         try:
             pid = os.fork()
         except OSError as error:
@@ -102,6 +109,7 @@ class _Server:
             streams = len(request.surroundings.streams)
             request.surroundings.enter(descriptors[:streams])
             preload.reseed()
+            _hide(server, self._parent)
             for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
                 finalizer.atexit = False  # What an import made, such as a temporary folder, is the server's to remove.
             return [link, *descriptors[streams:]]
@@ -120,6 +128,18 @@ class _Server:
             if ended:
                 with self._links.pop(pid) as link, contextlib.suppress(ConnectionError):
                     link.sendall(b"%d " % os.waitstatus_to_exitcode(status))
+
+
+def _hide(server: int, parent: int) -> None:
+    """Programs signal `os.getppid()`, or compare it with the pid of the process that started them."""
+    real = os.getppid
+
+    @functools.wraps(real)
+    def getppid() -> int:
+        pid = real()
+        return parent if pid == server else pid
+
+    os.getppid = getppid
 
 
 def main(control: int) -> None:

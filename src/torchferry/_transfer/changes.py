@@ -60,8 +60,10 @@ def _users_modules() -> list[tuple[types.ModuleType, Source]]:
     return _user_modules[1]
 
 
-def _functions_that_ran(sources: list[Source]) -> set[str | None]:
-    reached: set[str | None] = {None, *(frame.f_code.co_name for frame in running_frames())}
+@functools.lru_cache(maxsize=16)  # A pool asks for each of its tasks.
+def _functions_that_ran(sources: tuple[Source, ...], running: frozenset[str]) -> set[str | None]:
+    reached: set[str | None] = {None, *running}
+    entry_points = {name for source in sources for name in source.entry_points}
     calls: dict[str | None, set[str]] = defaultdict(set)
     for source in sources:
         for caller, called in source.calls.items():
@@ -69,7 +71,7 @@ def _functions_that_ran(sources: list[Source]) -> set[str | None]:
                 calls[caller] |= called
     pending = list(reached)
     while pending:
-        new = calls[pending.pop()] - reached
+        new = calls[pending.pop()] - reached - entry_points
         reached |= new
         pending += new
     return reached
@@ -83,7 +85,9 @@ class Changes:
         self._rebinding: dict[tuple[int, str], list[Writer]] = defaultdict(list)
         self._writing: dict[int, list[Writer]] = defaultdict(list)
         self.set_by_script: list[tuple[types.ModuleType, str]] = []
-        ran = _functions_that_ran([source for _, source in modules])
+        namespaces = {id(vars(module)) for module, _ in modules}
+        running = frozenset(frame.f_code.co_name for frame in running_frames() if id(frame.f_globals) in namespaces)
+        ran = _functions_that_ran(tuple(source for _, source in modules), running)
         for module, source in modules:
             for change in source.changes:
                 if change.function or module is self._main:

@@ -1,5 +1,6 @@
 """Functions, classes and modules: by reference when the receiver can resolve the name, by value otherwise."""
 
+import dataclasses
 import functools
 import importlib
 import inspect
@@ -7,6 +8,7 @@ import os
 import pickle
 import sys
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +26,8 @@ _LRU_CACHE = type(functools.lru_cache(len))
 
 #: The script as children that are not forks got it, once this process has started one or is one.
 launched_script: Script | None = None
+#: Handles of the children that are not forks and may be sent tasks. Forks have the globals, however large, already.
+task_takers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def _resolve(module: Any, qualname: str) -> Any:
@@ -61,7 +65,12 @@ class Definitions:
 
     @functools.cached_property
     def script(self) -> Script:
-        return (self._route is not Route.LAUNCH and launched_script) or current_script()
+        if launched_script and self._route is not Route.LAUNCH:
+            return launched_script
+        script = current_script()
+        if launched_script and launched_script.path == script.path and not launched_script.code:
+            return dataclasses.replace(script, code=None)  # Its top level has started children, and would again.
+        return script
 
     @functools.cached_property
     def globals(self) -> overlay.Overlay:
@@ -93,7 +102,7 @@ class Definitions:
         if origin is not Origin.IMPORT and not (origin is Origin.SCRIPT and self._script_defines(obj, qualname)):
             return NotImplemented if origin is not Origin.SCRIPT and self._peers_are_forks() else None
         # Instances cross queues all the time, so there only functions, which are tasks, bring their globals.
-        is_task = launched_script is not None and isinstance(obj, types.FunctionType)
+        is_task = isinstance(obj, types.FunctionType) and any(taker.returncode is None for taker in list(task_takers))
         if (self._route is Route.LAUNCH or is_task) and is_users(obj.__module__):
             target = obj if isinstance(obj, type | types.FunctionType) else inspect.unwrap(obj)
             if isinstance(target, type | types.FunctionType) and (assignments := self._needs(target)):

@@ -13,10 +13,14 @@ import numpy as np
 from torchferry._errors import TransferError
 from torchferry._transfer import cargo, sharing
 from torchferry._transfer.journey import Route
-from torchferry._transfer.pickler import collector_paused, load_graph, serialize_whole
+from torchferry._transfer.pickler import collector_paused, load_graph, replaced_reducer, serialize_whole
+from torchferry._transfer.registry import has_users_rule
 from torchferry._transfer.standalone import Call, to_bytes
 
-_NUMPY_SCALAR = np.int64().__reduce__()[0]
+#: The ids of all that NumPy names in the pickle of a number or an array.
+_NUMPY_NAMES = frozenset(
+    map(id, (np.dtype, np.ndarray, *(obj.__reduce_ex__(n)[0] for obj in (np.int64(), np.empty(1)) for n in (4, 5))))
+)
 
 
 class _NotPlain(Exception):
@@ -24,15 +28,17 @@ class _NotPlain(Exception):
 
 
 class _PlainPickler(pickle.Pickler):
-    """Gives up at the first object that is neither built in nor a NumPy number."""
+    """Gives up at the first object that is neither built in nor a NumPy number or array."""
 
     def reducer_override(self, obj: Any) -> Any:
-        if issubclass(type(obj), np.number | np.dtype) or obj is np.dtype or obj is _NUMPY_SCALAR:
+        if issubclass(type(obj), np.number | np.dtype) or id(obj) in _NUMPY_NAMES:
+            return NotImplemented
+        if type(obj) is np.ndarray and not (has_users_rule(np.ndarray) or replaced_reducer(np.ndarray)):
             return NotImplemented
         raise _NotPlain
 
 
-def _dump_with(pickler: Any, obj: Any, protocol: int) -> memoryview:
+def dump_with(pickler: Any, obj: Any, protocol: int | None) -> memoryview:
     file = io.BytesIO()
     pickler(file, protocol).dump(obj)
     return file.getbuffer()
@@ -46,7 +52,7 @@ def _unpack(graph: bytes, views: list[cargo.View], places: list[cargo.Place]) ->
 def dump_copy(obj: Any, name: str) -> bytes:
     """Pickle for a live process that may read it more than once, so with tensors copied and not shared."""
     try:
-        return bytes(_dump_with(_PlainPickler, obj, pickle.HIGHEST_PROTOCOL))
+        return bytes(dump_with(_PlainPickler, obj, pickle.HIGHEST_PROTOCOL))
     except _NotPlain:
         return to_bytes(serialize_whole(obj, name, Route.MESSAGE))
 
@@ -54,7 +60,7 @@ def dump_copy(obj: Any, name: str) -> bytes:
 def dump_message(obj: Any, protocol: int | None = None) -> memoryview:
     protocol = pickle.DEFAULT_PROTOCOL if protocol is None else protocol
     try:
-        return _dump_with(_PlainPickler, obj, protocol)
+        return dump_with(_PlainPickler, obj, protocol)
     except (_NotPlain, RecursionError):
         pass
     try:
@@ -62,11 +68,11 @@ def dump_message(obj: Any, protocol: int | None = None) -> memoryview:
     except TransferError as refusal:
         # We send more than multiprocessing does, such as hooks and globals. What it can send must still go.
         try:
-            return _dump_with(ForkingPickler, obj, protocol)
+            return dump_with(ForkingPickler, obj, protocol)
         except Exception:
             raise refusal from None
     if not pickled.cargo.tensors:
         return memoryview(pickled.graph)
     blocks, _, layout = pickled.cargo.cut(trim=False)
     places, _ = sharing.share(blocks, (), pickled.journey)
-    return _dump_with(ForkingPickler, Call(_unpack, pickled.graph, layout.tensors, places), protocol)
+    return dump_with(ForkingPickler, Call(_unpack, pickled.graph, layout.tensors, places), protocol)

@@ -2,12 +2,12 @@
 
 A global travels if travelling code uses it, and either the child lacks it or late code assigns to it or into it.
 One that merely differs between processes, or that cannot travel, keeps the value that the import gave it.
+Globals that hold the same tensors, as a model and its optimizer do, travel together or not at all.
 """
 
+import contextlib
 import dis
 import functools
-import gc
-import itertools
 import multiprocessing
 import os
 import sys
@@ -15,12 +15,14 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import torch
+
 from torchferry._errors import repaired
 from torchferry._transfer.changes import Changes, Writer, is_users
+from torchferry._transfer.reach import definitions_behind, tensors_behind
 from torchferry._transfer.script import Script
+from torchferry._transfer.sharing import is_shared_on_purpose
 
-#: How many objects are looked at, behind one unchanged global, for functions and classes of the user's.
-_REACH = 2000
 _PLAIN = (bool, int, float, str, bytes, type(None))
 _HEAP_TYPE = 1 << 9
 
@@ -35,6 +37,8 @@ class Assignment(NamedTuple):
     value: Any
     #: The child's object is filled in, not replaced, since its other names must see the change.
     in_place: bool = False
+    #: Tensors of the value that nobody asked to share. A child whose import made tensors of its own copies them.
+    unshared: tuple[torch.Tensor, ...] = ()
 
     @property
     def step(self) -> str:
@@ -44,8 +48,9 @@ class Assignment(NamedTuple):
 def _fill(target: Any, source: Any) -> bool:
     cls = type(target)
     built_in = next(base for base in cls.__mro__ if not base.__flags__ & _HEAP_TYPE)
-    has_hidden_state = hasattr(cls, "__slots__") and bool(cls.__slots__)
-    if cls is not type(source) or has_hidden_state or built_in not in (object, types.SimpleNamespace, dict, list, set):
+    if cls is not type(source) or built_in not in (object, types.SimpleNamespace, dict, list, set):
+        return False
+    if getattr(cls, "__slots__", ()) or hasattr(cls, "__del__"):  # The source's end would close what it handed over.
         return False
     if built_in is list:
         list.__setitem__(target, slice(None), source)
@@ -54,16 +59,21 @@ def _fill(target: Any, source: Any) -> bool:
         built_in.update(target, source)  # type: ignore[attr-defined]
     if hasattr(target, "__dict__") and vars(target) is not target:
         vars(target).update(vars(source))
+        with contextlib.suppress(AttributeError, TypeError):  # What arrives holding the source sees the same state.
+            object.__setattr__(source, "__dict__", vars(target))
     return True
 
 
 def apply(assignments: list[Assignment], sender: int | None = None) -> None:
     """A process that is not the sender's child only takes the names that it lacks."""
     overwrite = sender is None or sender == getattr(multiprocessing.parent_process(), "pid", None)
-    for owner, name, value, in_place in assignments:
+    for owner, name, value, in_place, unshared in assignments:
         namespace = owner if isinstance(owner, dict) else vars(owner)
         if name in namespace and (not overwrite or namespace[name] is value):
             continue
+        if unshared and tensors_behind(namespace.get(name)):
+            for tensor in unshared:
+                tensor.data = tensor.data.clone()
         if in_place and name in namespace and _fill(namespace[name], value):
             continue
         if isinstance(owner, dict):
@@ -85,6 +95,14 @@ def names_in(code: types.CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
     return tuple(dict.fromkeys(reads)), frozenset(mentions)
 
 
+def _name_to_call(function: types.FunctionType) -> str | None:
+    """A method travels with its class, whether or not the child has any use for it."""
+    owner, name = ["<locals>", *function.__qualname__.split(".")][-2:]
+    if owner == "<locals>" or name == "run":
+        return None
+    return owner if name == "__init__" else None if name.startswith("__") else name
+
+
 class Overlay:
     """Finds the assignments for one pickle. Each is given out once."""
 
@@ -94,7 +112,16 @@ class Overlay:
         self._main = sys.modules["__main__"]
         self._visited: dict[int, Any] = {}
         self._used: set[tuple[int, str]] = set()
-        self._travelling: set[tuple[int, str]] = set()
+        #: For each function that travels, the names by which code would call it. None stands for a sure call.
+        self._travelling: dict[tuple[int, str], set[str | None]] = {}
+        self._mentioned: set[str | None] = {None}
+        self._unchanged: list[Assignment] = []
+        self._sent_tensors: dict[int, torch.Tensor] = {}
+        self._held: dict[int, dict[int, torch.Tensor]] = {}
+        #: What the child is passed by other means. Its tensors are shared, whichever global holds them too.
+        self.arguments: Any = None
+        #: To apply once more when all is loaded: a value that leads to the code that reads it is unfinished at first.
+        self.fills: list[Assignment] = []
 
     def settings(self) -> list[Assignment]:
         """Plain values that the script gave to other modules, whose own code reads them: `Image.MAX_PIXELS = None`."""
@@ -113,13 +140,39 @@ class Overlay:
                     continue
                 self._used.add((id(owner), name))
                 if not self._is_missing(owner, name) or not self._at_launch:
-                    pending.extend(self._definitions_behind(value))
+                    pending.extend(definitions_behind(value))
                 candidates.append((owner, name, value))
         # Judged only now, when all the code that travels with the definition is known.
         assignments = [found for candidate in candidates if (found := self._judge(*candidate))]
-        for assignment in assignments:
+        for assignment in assignments:  # The list grows as it is read.
             repaired("global", f"{assignment.owner.__name__}.{assignment.name}, set at run time, was sent along")
-        return assignments
+            self._sent_tensors |= tensors_behind(assignment.value)
+            assignments += self._take_companions()
+        assignments += self._take_companions()
+        self.fills += [assignment for assignment in assignments if assignment.in_place]
+        return [assignment._replace(unshared=self._unshared(assignment.value)) for assignment in assignments]
+
+    def _take_companions(self) -> list[Assignment]:
+        """Unchanged globals that hold a tensor which is being sent."""
+        if not self._sent_tensors:
+            return []
+        for _, _, value, _, _ in self._unchanged:
+            if id(value) not in self._held:
+                self._held[id(value)] = tensors_behind(value)
+        tied = {key for key, held in self._held.items() if not held.keys().isdisjoint(self._sent_tensors.keys())}
+        taken = [found for found in self._unchanged if id(found.value) in tied]
+        self._unchanged = [found for found in self._unchanged if id(found.value) not in tied]
+        return [found for found in taken if self._can_travel(found.value)]
+
+    def _unshared(self, value: Any) -> tuple[torch.Tensor, ...]:
+        held = tensors_behind(value) if self._sent_tensors else {}
+        passed = tensors_behind(self.arguments) if held else {}
+        return tuple(
+            tensor
+            for key, tensor in held.items()
+            if key not in passed and type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cpu
+            if tensor.layout is torch.strided and not is_shared_on_purpose(tensor.untyped_storage())
+        )
 
     def _is_missing(self, owner: Any, name: str) -> bool:
         if owner is not self._main or name.startswith("__"):
@@ -137,12 +190,21 @@ class Overlay:
             return Assignment(owner, name, value)
         if owner is self._main and name in self._script.source.child_names:
             return None
-        if any(writer.function in self._travelling and (writer.lazy or not writer.in_script) for writer in writers):
-            return None  # The child sets it up for itself, as it does under plain Python.
-        volatile = self._changes.is_volatile(owner, name, value)
-        if not any(writer.has_run or not volatile for writer in writers) or not self._can_travel(value):
+        if any(map(self._sets_up_child, writers)):
             return None
-        return Assignment(owner, name, value, in_place=not rebinding)
+        volatile = self._changes.is_volatile(owner, name, value)
+        # Code that travels, and that nothing here is known to have called, is there for the child to run.
+        if not any(writer.has_run or not (volatile or writer.function in self._travelling) for writer in writers):
+            self._unchanged.append(Assignment(owner, name, value, in_place=True))
+            return None
+        return Assignment(owner, name, value, in_place=not rebinding) if self._can_travel(value) else None
+
+    def _sets_up_child(self, writer: Writer) -> bool:
+        """Whether the child gets its own value by running the writer, as it does under plain Python."""
+        if writer.function is None or writer.function not in self._travelling:
+            return False
+        is_called = not self._mentioned.isdisjoint(self._travelling[writer.function])
+        return writer.lazy or (is_called and not writer.in_script)
 
     def _belongs_to_child(self, writer: Writer) -> bool:
         return not writer.has_run or writer.function in self._travelling or writer.function in _launched
@@ -155,7 +217,7 @@ class Overlay:
             pending.extend(base for base in definition.__bases__ if is_users(base.__module__))
         else:
             held = (definition.__closure__, definition.__defaults__, definition.__kwdefaults__)
-            pending.extend(self._definitions_behind(held))
+            pending.extend(definitions_behind(held))
             yield from self._globals_of(definition)
         for name, value in list(vars(definition).items()):
             if not name.startswith("__") or callable(value):
@@ -167,12 +229,16 @@ class Overlay:
         if module is None or vars(module) is not namespace or not is_users(module.__name__):
             return
         identity = (id(namespace), function.__code__.co_name)
-        self._travelling.add(identity)
+        self._travelling.setdefault(identity, set()).add(_name_to_call(function))
         if self._at_launch:
             _launched.add(identity)
         reads, mentions = names_in(function.__code__)
+        self._mentioned |= mentions
         if {"globals", "eval"} & set(reads):
             reads = (*reads, *sorted(mentions))
+        defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+        if mutable := {id(value) for value in defaults if type(value) not in _PLAIN}:  # As in `def f(cfg=CONFIG)`.
+            reads = (*reads, *(name for name, value in namespace.copy().items() if id(value) in mutable))
         uses = [(module, name, namespace[name]) for name in reads if name in namespace]
         # A module imported inside the function is mentioned by its name.
         modules = [value for _, _, value in uses] + [sys.modules.get(name) for name in mentions]
@@ -185,20 +251,3 @@ class Overlay:
                 uses += members
                 modules += [value for _, _, value in members]
         yield from (use for use in uses if use[2] is not os.environ)
-
-    def _definitions_behind(self, value: Any) -> Iterator[Any]:
-        pending, seen = [value], set()
-        for obj in itertools.islice(pending, _REACH):
-            cls = type(obj)
-            if id(obj) in seen or issubclass(cls, types.ModuleType):
-                continue
-            seen.add(id(obj))
-            if cls is types.FunctionType:
-                yield obj
-            elif issubclass(cls, type):
-                if is_users(obj.__module__):
-                    yield obj
-            elif cls in (list, tuple, dict, set):
-                pending.extend(itertools.islice(obj.values() if cls is dict else obj, _REACH - len(seen)))
-            elif len(pending) < _REACH:
-                pending.extend(gc.get_referents(obj)[:_REACH])

@@ -62,12 +62,14 @@ class Parcel:
         self._pack()
 
     def _with_process_state(self, pickler: Pickler) -> Any:
-        settings = Call(overlay.apply, pickler.definitions.globals.settings())
+        changed = pickler.definitions.globals
+        changed.arguments = self._roots
+        settings = Call(overlay.apply, changed.settings())
         before, after = (
             [Call(_call, restore) for restore in registry.capture_process_state(stage)]
             for stage in (registry.Stage.BEFORE_OBJECTS, registry.Stage.AFTER_OBJECTS)
         )
-        return settings, before, self._content, after
+        return settings, before, self._content, after, Call(overlay.apply, changed.fills)
 
     def _pack(self) -> None:
         pickled = serialize(self._with_process_state, self._roots, Route.LAUNCH)
@@ -77,6 +79,8 @@ class Parcel:
         try:
             with collector_paused(), journey.under_way():
                 tensor_blocks, array_blocks, layout = pickled.cargo.cut(trim=False)
+                # Under multiprocessing a child can write to any array. Here it can to each that overlaps nothing.
+                layout.read_only_arrays[:] = [n for n in layout.read_only_arrays if layout.arrays[n][2] is not None]
                 arrays, end = cargo.lay_out(array_blocks)
                 slots = model_state.find((obj for obj, _ in pickled.pickler.reductions.values()), tensor_blocks)
                 ledger = journey.send_descriptor(model_state.ledger_descriptor()) if slots else None
@@ -172,7 +176,7 @@ def open_parcel(label: Label, descriptors: list[int]) -> Any:
         if manifest.model_slots:
             model_state.receive(manifest.model_slots, manifest.ledger.detach(), manifest.layout.tensors, tensors)
         try:
-            _, _, sent, _ = load_graph(content[slice(*label.graph)], tensors, arrays, manifest.problems)
+            _, _, sent, *_ = load_graph(content[slice(*label.graph)], tensors, arrays, manifest.problems)
             return sent
         except (TransferError, MemoryError):
             raise

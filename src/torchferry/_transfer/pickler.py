@@ -16,6 +16,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 import torch
+import torch.multiprocessing.reductions
 
 from torchferry._errors import TransferError, repaired
 from torchferry._transfer import cargo, paths, registry, sockets
@@ -70,6 +71,12 @@ def _refuse_channel(_channel: object) -> Any:
     raise CannotTravel(sockets.REASON)
 
 
+def replaced_reducer(cls: type) -> registry.Reducer | None:
+    """What the program has told multiprocessing to do with tensors or arrays, such as to copy or to share them."""
+    reducer = ForkingPickler._extra_reducers.get(cls)  # type: ignore[attr-defined]
+    return None if reducer is torch.multiprocessing.reductions.reduce_tensor else reducer
+
+
 class Pickler(pickle.Pickler):
     def __init__(self, journey: Journey, protocol: int, refused: Mapping[int, Exception], with_globals: bool) -> None:
         self.file = io.BytesIO()
@@ -115,6 +122,9 @@ class Pickler(pickle.Pickler):
         return reducer
 
     def _default_for(self, cls: type) -> registry.Reducer:
+        is_bulk = cls in (torch.Tensor, torch.nn.Parameter, np.ndarray)
+        if is_bulk and self.journey.route in (Route.LAUNCH, Route.MESSAGE) and (reducer := replaced_reducer(cls)):
+            return reducer
         if issubclass(cls, torch.Tensor):
             return self._tensors.reduce_tensor
         if cls is types.FunctionType:

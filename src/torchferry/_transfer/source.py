@@ -11,11 +11,14 @@ from typing import NamedTuple
 
 #: Methods that write into their object, as an assignment does.
 _WRITERS = re.compile(
-    r"append(left)?|extend|insert|add|update|setdefault|pop(item)?|remove|discard|clear|sort|reverse|register"
+    r"append(left)?|extend|insert|add|update|setdefault|pop(item)?|remove|discard|clear|sort|reverse|register\w*"
     r"|load_state_dict|fit(_transform)?|merge_\w+|read_(dict|file|string)|(copy|fill|zero|add|sub|mul|div)_|fill"
+    r"|share_memory_?"
 )
 #: Calls whose result is meant to differ between processes.
 _VOLATILE = re.compile(r"rng|rand|seed|generator|pid|time|clock|counter|now|uuid|temp|current_process", re.IGNORECASE)
+#: Calls that are given a function for another process to run.
+_LAUNCHERS = {"spawn", "start_processes", "Process", "Pool", "ProcessPoolExecutor"}
 _PROCESS_TESTS = {"current_process", "parent_process"}
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
@@ -32,7 +35,7 @@ class Change(NamedTuple):
     lazy: bool
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Source:
     early_names: set[str] = dataclasses.field(default_factory=set)
     #: Bound in the guard's other branch: the author wants children to have their own value.
@@ -42,6 +45,8 @@ class Source:
     changes: list[Change] = dataclasses.field(default_factory=list)
     #: Function name (None for the guard) -> the names that it calls.
     calls: dict[str | None, set[str]] = dataclasses.field(default_factory=dict)
+    #: Functions that children are started with. A direct call of one is the other branch: `else: train(0)`.
+    entry_points: set[str] = dataclasses.field(default_factory=set)
     #: Lines that only the parent runs.
     guarded_lines: list[range] = dataclasses.field(default_factory=list)
 
@@ -104,13 +109,11 @@ class _Reader:
     def read_block(self, block: list[ast.stmt], place: _Place) -> None:
         for position, node in enumerate(block):
             self.read(node, place)
-            if (
-                isinstance(node, ast.If)
-                and isinstance(node.body[-1], ast.Return)
-                and self.parent_takes(node.test) is False
-            ):
-                self._read_guarded(block[position + 1 :], place)
-                return
+            if isinstance(node, ast.If) and isinstance(node.body[-1], ast.Return):
+                if self.parent_takes(node.test) is False:
+                    self._read_guarded(block[position + 1 :], place)
+                    return
+                place = dataclasses.replace(place, tested_names=place.tested_names | _words(node.test))
 
     def _read_guarded(self, block: list[ast.stmt], place: _Place) -> None:
         if block:
@@ -121,6 +124,9 @@ class _Reader:
         if not place.in_class_body:
             for name in _bound_names(node):
                 self._note((name,), False, place, value)
+        for decorator in getattr(node, "decorator_list", ()):
+            call = decorator if isinstance(decorator, ast.Call) else ast.Call(decorator, [], [])
+            self._read_call(call, place)
         if isinstance(node, ast.If):
             self._read_if(node, place)
         elif isinstance(node, _Function):
@@ -185,6 +191,9 @@ class _Reader:
         name = _called_name(node)
         if place.function or place.guarded:
             self.source.calls.setdefault(place.function, set()).add(name)
+        if name in _LAUNCHERS:
+            targets = [*node.args, *(keyword.value for keyword in node.keywords)]
+            self.source.entry_points.update(target.id for target in targets if isinstance(target, ast.Name))
         if isinstance(node.func, ast.Attribute) and _WRITERS.fullmatch(name):
             self._note_target(node.func.value, True, place, node)
         elif name == "setattr" and node.args:
