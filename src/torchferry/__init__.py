@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from torchferry._datasets.lines.dataset import LineDataset
     from torchferry._datasets.packed.dataset import PackedDataset
     from torchferry._loader.loader import DataLoader
-    from torchferry._loader.sharding import shard
+    from torchferry._loader.reading.sharding import shard
     from torchferry._process.ranks import spawn
     from torchferry._transfer.per_process import per_process
     from torchferry._transfer.registry import register

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from torch.utils.data import DistributedSampler, IterableDataset, Subset, SubsetRandomSampler, get_worker_info
 
 import torchferry
-from torchferry._loader.dealing import Deal
-from torchferry._loader.shared_stream import plan_moves
+from torchferry._loader.ranks.dealing import Deal
+from torchferry._loader.ranks.shared_stream import plan_moves
 
 
 class Files(IterableDataset):

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import default_collate
 
 import torchferry
-from torchferry._loader import slabs
+from torchferry._loader.workers import slabs
 
 WIDTH = 100_000
 

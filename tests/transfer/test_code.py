@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import PYTHON, RUN, in_child, succeed, write_script
 
 import torchferry
-from torchferry._transfer.source import read_source
+from torchferry._transfer.code.source import read_source
 
 
 def test_closures_keep_the_cells_that_they_share_and_their_source():

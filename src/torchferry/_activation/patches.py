@@ -16,7 +16,7 @@ import torch.utils.data
 
 from torchferry._activation import python_path
 from torchferry._activation.lightning import watch_lightning
-from torchferry._transfer import script
+from torchferry._transfer.code import script
 
 
 def _start_process(process: Any) -> Any:

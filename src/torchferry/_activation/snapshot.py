@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from torchferry._errors import TransferError
-from torchferry._transfer.changes import is_users
+from torchferry._transfer.code.changes import is_users
 from torchferry._transfer.journey import Route
 from torchferry._transfer.pickler import Pickled, Pickler, serialize
 from torchferry._transfer.standalone import loads, to_bytes

@@ -6,16 +6,16 @@ from typing import Any
 import torch
 
 from torchferry import _torch_private as private
-from torchferry._loader import generators, own_state
-from torchferry._loader.dealing import Deal
-from torchferry._loader.digests import differ_wholly
 from torchferry._loader.epochs import Delivery, StreamEpoch
 from torchferry._loader.orders import SamplerOrder, samplers_of
-from torchferry._loader.peers import Peers, rank_and_size
 from torchferry._loader.progress import Mark, Progress
 from torchferry._loader.protocol import Begin
-from torchferry._loader.shared_order import SharedOrder
-from torchferry._loader.shared_stream import SharedStreamEpoch
+from torchferry._loader.ranks.dealing import Deal
+from torchferry._loader.ranks.peers import Peers, rank_and_size
+from torchferry._loader.ranks.shared_order import SharedOrder
+from torchferry._loader.ranks.shared_stream import SharedStreamEpoch
+from torchferry._loader.reading import generators, own_state
+from torchferry._loader.reading.digests import differ_wholly
 
 
 def stream_deal(loader: Any, ranks: int) -> Deal:

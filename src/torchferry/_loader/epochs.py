@@ -11,15 +11,16 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from torchferry._loader import clues, explanations, repeats
 from torchferry._loader.devices import Mover, Staged
 from torchferry._loader.local import LocalReader
-from torchferry._loader.pool import Job, WorkerPool
 from torchferry._loader.protocol import Begin, Bookmark, FirstBatch, Role
-from torchferry._loader.sharding import Offer, OfferCheck
+from torchferry._loader.reading import clues, repeats
+from torchferry._loader.reading.sharding import Offer, OfferCheck
+from torchferry._loader.reading.streams import EMPTY
 from torchferry._loader.stats import Stats
-from torchferry._loader.streams import EMPTY
-from torchferry._loader.transport import Arrival
+from torchferry._loader.workers import explanations
+from torchferry._loader.workers.pool import Job, WorkerPool
+from torchferry._loader.workers.transport import Arrival
 from torchferry._process.failures import Failure
 
 #: Batches on the device beside the one in use. Each costs device memory.

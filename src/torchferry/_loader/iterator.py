@@ -13,14 +13,14 @@ from torchferry import _torch_private as private
 from torchferry._loader.course import Course
 from torchferry._loader.devices import Mover, resolve_device
 from torchferry._loader.epochs import Delivery, MapEpoch, StreamEpoch
-from torchferry._loader.fetching import Fetcher
 from torchferry._loader.local import LocalEpoch, LocalReader
 from torchferry._loader.options import HasOptions, options_of
-from torchferry._loader.pool import WorkerPool
 from torchferry._loader.protocol import Begin
-from torchferry._loader.recipe import Recipe
+from torchferry._loader.reading.fetching import Fetcher
+from torchferry._loader.reading.recipe import Recipe
 from torchferry._loader.stats import stats_of
 from torchferry._loader.watching import watched
+from torchferry._loader.workers.pool import WorkerPool
 
 
 def _close(pool: WorkerPool, mover: Mover | None) -> None:

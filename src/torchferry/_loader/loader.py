@@ -9,13 +9,13 @@ import torch.utils.data
 from torchferry import _torch_private as private
 from torchferry._collate.batching import collate
 from torchferry._loader import progress
-from torchferry._loader.accelerate_prepare import watch_accelerate
 from torchferry._loader.course import stream_deal
+from torchferry._loader.frameworks.accelerate_prepare import watch_accelerate
+from torchferry._loader.frameworks.lightning_checkpoints import watch_fit_loops
 from torchferry._loader.iterator import make_iterator
-from torchferry._loader.lightning_checkpoints import watch_fit_loops
 from torchferry._loader.options import HasOptions, options_of
-from torchferry._loader.peers import rank_and_size
-from torchferry._loader.shared_order import Source
+from torchferry._loader.ranks.peers import rank_and_size
+from torchferry._loader.ranks.shared_order import Source
 from torchferry._loader.stats import stats_of
 
 T_co = TypeVar("T_co", covariant=True)

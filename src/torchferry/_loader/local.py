@@ -5,13 +5,13 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from torchferry._loader.devices import Mover
-from torchferry._loader.fetching import Fetcher
-from torchferry._loader.pool import Job
 from torchferry._loader.protocol import Begin, Role
-from torchferry._loader.recipe import Recipe
+from torchferry._loader.reading.fetching import Fetcher
+from torchferry._loader.reading.recipe import Recipe
+from torchferry._loader.reading.streams import EndOfStream
 from torchferry._loader.stats import Stats
-from torchferry._loader.streams import EndOfStream
 from torchferry._loader.watching import watched
+from torchferry._loader.workers.pool import Job
 
 
 def _make_batch(fetcher: Fetcher, indices: Any, stats: Stats, job: Job | None = None) -> Any:

@@ -9,8 +9,8 @@ import torch
 from torch.utils.data import RandomSampler
 
 from torchferry import _torch_private as private
-from torchferry._loader import generators, own_state
-from torchferry._loader.digests import content_digest
+from torchferry._loader.reading import generators, own_state
+from torchferry._loader.reading.digests import content_digest
 
 
 def samplers_of(loader: Any) -> list[Any]:

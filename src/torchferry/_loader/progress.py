@@ -12,12 +12,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from torchferry import _torch_private as private
-from torchferry._loader import generators, own_state
-from torchferry._loader.digests import differ_wholly, fingerprint_digests
 from torchferry._loader.epochs import Cursor
 from torchferry._loader.orders import sampler_generators, samplers_of
-from torchferry._loader.peers import rank_and_size
 from torchferry._loader.protocol import Bookmark, Role
+from torchferry._loader.ranks.peers import rank_and_size
+from torchferry._loader.reading import generators, own_state
+from torchferry._loader.reading.digests import differ_wholly, fingerprint_digests
 from torchferry._transfer.messages import dump_copy
 
 VERSION = 1

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from torchferry._transfer.cargo import Layout
+from torchferry._transfer.memory.cargo import Layout
 
 
 class Role(NamedTuple):

@@ -15,9 +15,9 @@ from typing import Any, NoReturn
 
 from torchferry import _platform
 from torchferry._process import channel
-from torchferry._transfer import model_state
+from torchferry._transfer.memory import model_state
 from torchferry._transfer.parcel import Label, open_parcel
-from torchferry._transfer.writers import flush_all_streams
+from torchferry._transfer.resources.writers import flush_all_streams
 
 
 @dataclasses.dataclass(frozen=True)

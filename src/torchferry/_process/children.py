@@ -20,7 +20,7 @@ from typing import Any
 from torchferry import _platform
 from torchferry._process import channel, handles, interpreter
 from torchferry._process.bootstrap import Orders
-from torchferry._transfer.definitions import task_takers
+from torchferry._transfer.code.definitions import task_takers
 from torchferry._transfer.journey import Journey, Route
 from torchferry._transfer.parcel import Parcel
 

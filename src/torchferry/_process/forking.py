@@ -13,7 +13,8 @@ from collections.abc import Callable
 from typing import Any
 
 from torchferry._process.inherited_files import InheritedFiles
-from torchferry._transfer import classes, writers
+from torchferry._transfer.code import classes
+from torchferry._transfer.resources import writers
 
 #: For the thread that manages each of multiprocessing's ThreadPools, that pool.
 _pools: weakref.WeakKeyDictionary[threading.Thread, list[weakref.ref[Any]]] = weakref.WeakKeyDictionary()

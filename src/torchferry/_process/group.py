@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from torchferry import _platform
-from torchferry._transfer import model_state
+from torchferry._transfer.memory import model_state
 
 
 def choose_backend(backend: str, ranks: int) -> str:

@@ -48,7 +48,7 @@ def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStora
 
 def replace_shared_allocation(allocate: Callable[[int], torch.UntypedStorage]) -> None:
     """Serve the shared segment that torch's, PyG's and many users' collate functions ask for in a worker."""
-    original = torch.UntypedStorage._new_shared
+    original: Any = torch.UntypedStorage._new_shared
 
     def new_shared(size: int, *, device: Any = "cpu") -> Any:
         return allocate(size) if torch.device(device).type == "cpu" else original(size, device=device)
@@ -83,7 +83,8 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
 
 
 def is_compiling() -> bool:
-    return bool(torch.compiler.is_compiling() if hasattr(torch.compiler, "is_compiling") else torch._utils.is_compiling())
+    owner = torch.compiler if hasattr(torch.compiler, "is_compiling") else torch._utils
+    return bool(owner.is_compiling())
 
 
 def remove_forward_hook(module: torch.nn.Module, hook: Callable[..., None]) -> None:
@@ -190,7 +191,7 @@ def drop_persistent_iterator(loader: Any) -> None:
 
 def without_workers(loader: Any) -> dict[str, Any]:
     """A loader's attributes, less the iterator that holds its persistent workers."""
-    return vars(loader) | {"_iterator": None}
+    return {**vars(loader), "_iterator": None}
 
 
 def is_batched(loader: Any) -> bool:

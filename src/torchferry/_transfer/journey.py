@@ -113,12 +113,12 @@ if sys.platform == "win32":
 
 def hand_over(fd: int) -> Any:
     """multiprocessing's DupFd, which it lacks on Windows."""
-    if sys.platform != "win32":
-        return reduction.DupFd(fd)
-    if isinstance(launch := context.get_spawning_popen(), Journey):
-        launch.descriptors.append(fd)
-        return InheritedDescriptor(len(launch.descriptors) - 1)
-    return _OfferedFile(fd)
+    if sys.platform == "win32":
+        if isinstance(launch := context.get_spawning_popen(), Journey):
+            launch.descriptors.append(fd)
+            return InheritedDescriptor(len(launch.descriptors) - 1)
+        return _OfferedFile(fd)
+    return reduction.DupFd(fd)
 
 
 _current: contextvars.ContextVar[Journey] = contextvars.ContextVar("journey")

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from torchferry._errors import TransferError
-from torchferry._transfer import cargo, sharing
 from torchferry._transfer.journey import Route
+from torchferry._transfer.memory import cargo, sharing
 from torchferry._transfer.pickler import collector_paused, load_graph, replaced_reducer, serialize_whole
 from torchferry._transfer.registry import has_users_rule
 from torchferry._transfer.standalone import Call, to_bytes

@@ -13,11 +13,13 @@ from typing import Any
 
 from torchferry import _platform
 from torchferry._errors import TransferError, repaired, warn_once
-from torchferry._transfer import cargo, definitions, model_state, overlay, registry, sharing
+from torchferry._transfer import registry
+from torchferry._transfer.code import definitions, overlay
+from torchferry._transfer.code.script import Script
 from torchferry._transfer.journey import InheritedDescriptor, Route
 from torchferry._transfer.left_behind import Problem, explain
+from torchferry._transfer.memory import cargo, model_state, sharing
 from torchferry._transfer.pickler import Pickler, collector_paused, load_graph, serialize
-from torchferry._transfer.script import Script
 from torchferry._transfer.standalone import Call
 
 #: A smaller array is copied by each child, and so owns its memory as an unpickled array does.

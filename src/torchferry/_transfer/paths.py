@@ -13,7 +13,7 @@ import types
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from torchferry._transfer.overlay import Assignment
+from torchferry._transfer.code.overlay import Assignment
 
 #: id of an object -> (the object, what it was reduced to)
 Reductions = Mapping[int, tuple[Any, Any]]

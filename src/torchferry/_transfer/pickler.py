@@ -19,12 +19,14 @@ import torch
 import torch.multiprocessing.reductions
 
 from torchferry._errors import TransferError, repaired
-from torchferry._transfer import cargo, paths, registry, sockets
-from torchferry._transfer.definitions import Definitions, reduce_method
-from torchferry._transfer.functions import reduce_code
+from torchferry._transfer import paths, registry
+from torchferry._transfer.code.definitions import Definitions, reduce_method
+from torchferry._transfer.code.functions import reduce_code
 from torchferry._transfer.journey import CannotTravel, Journey, Route
 from torchferry._transfer.left_behind import LeftBehind, Problem, explain, problem_of
-from torchferry._transfer.tensors import Tensors, is_bare
+from torchferry._transfer.memory import cargo
+from torchferry._transfer.memory.tensors import Tensors, is_bare
+from torchferry._transfer.resources import sockets
 
 _GENERATOR_REMEDY = (
     "Keep the function that makes it and call that where it is needed (for a stream, in __iter__),\n"

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from torchferry._transfer import cargo
 from torchferry._transfer.journey import Route
+from torchferry._transfer.memory import cargo
 from torchferry._transfer.pickler import Pickled, collector_paused, load_graph, serialize_whole
 from torchferry._transfer.report import name_in_caller
 

@@ -11,7 +11,7 @@ import torch
 import xxhash
 
 from torchferry import _torch_private as private
-from torchferry._loader.holdings import attributes
+from torchferry._loader.reading.holdings import attributes
 
 ATOMS = (str, bytes, int, float, complex, type(None), range, np.generic, os.PathLike)
 #: Beyond these, evenly spaced parts stand for the whole.

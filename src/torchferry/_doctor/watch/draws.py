@@ -8,8 +8,8 @@ import torch
 
 from torchferry._doctor.records import Draws
 from torchferry._doctor.watch.digests import digest
-from torchferry._loader.generators import find_generators
-from torchferry._loader.recipe import Recipe
+from torchferry._loader.reading.generators import find_generators
+from torchferry._loader.reading.recipe import Recipe
 
 
 def _read(generator: Any) -> tuple[int, int]:

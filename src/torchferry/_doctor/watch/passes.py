@@ -21,9 +21,9 @@ from torchferry._doctor.watch.origins import origin_of
 from torchferry._doctor.watch.state import look_into
 from torchferry._loader.iterator import LoaderIterator
 from torchferry._loader.options import options_of
-from torchferry._loader.peers import rank_and_size
+from torchferry._loader.ranks.peers import rank_and_size
 from torchferry._loader.stats import stats_of
-from torchferry._loader.worker import WorkerProcess
+from torchferry._loader.workers.worker import WorkerProcess
 
 #: Batches of a pass that get a place on the timeline.
 _MOST_SPANS = 200

@@ -20,10 +20,10 @@ from torchferry._doctor.watch.memory import MemoryWatch
 from torchferry._doctor.watch.notes import looking_at, save
 from torchferry._doctor.watch.passes import PassWatch, pass_under_way
 from torchferry._doctor.watch.state import look_into
-from torchferry._loader.fetching import Fetcher
 from torchferry._loader.protocol import Begin, Notes
-from torchferry._loader.recipe import Recipe
-from torchferry._loader.streams import Place
+from torchferry._loader.reading.fetching import Fetcher
+from torchferry._loader.reading.recipe import Recipe
+from torchferry._loader.reading.streams import Place
 
 #: Of a reading: the samples that are noted, and the batches that get a place on the timeline.
 _MOST_SAMPLES, _MOST_SPANS = 4096, 200

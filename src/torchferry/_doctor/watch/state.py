@@ -15,8 +15,8 @@ import numpy as np
 
 from torchferry._doctor.watch.digests import ATOMS, digest, spaced
 from torchferry._doctor.watch.notes import is_users
-from torchferry._loader.holdings import attributes
-from torchferry._transfer.overlay import names_in
+from torchferry._loader.reading.holdings import attributes
+from torchferry._transfer.code.overlay import names_in
 
 _ENTRY_POINTS = frozenset({"__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward"})
 #: Of objects visited, and of a container's items for each to have a path of its own.

@@ -3,8 +3,8 @@
 import bz2
 from typing import Any
 
-from torchferry._transfer.compression import reduce_compressed
 from torchferry._transfer.registry import rule
+from torchferry._transfer.resources.compression import reduce_compressed
 
 
 @rule(bz2.BZ2File)

@@ -9,7 +9,7 @@ from torchferry._transfer.registry import rule
 
 def _rebuild(cls: type[BaseException], args: tuple[Any, ...]) -> BaseException:
     built_in = next(base for base in cls.__mro__ if isinstance(vars(base).get("__init__"), WrapperDescriptorType))
-    error: BaseException = built_in.__new__(cls, *args)  # type: ignore[call-overload]
+    error: BaseException = built_in.__new__(cls, *args)
     built_in.__init__(error, *args)  # type: ignore[misc]
     return error
 
@@ -24,7 +24,8 @@ def reduce_exception(error: BaseException) -> Any:
     cls = type(error)
     if cls.__module__ == "builtins" or not isinstance(cls.__setstate__, MethodDescriptorType):
         return NotImplemented
-    _, args, *state = error.__reduce__()
+    reduced: Any = error.__reduce__()
+    _, args, *state = reduced
     slots = {name: getattr(error, name) for name in copyreg._slotnames(cls) if hasattr(error, name)}  # type: ignore[attr-defined]
     attributes = {"args": error.args, **(state[0] if state else {}), **slots}
     return _rebuild, (cls, args), attributes, None, None, _set_attributes

@@ -5,9 +5,9 @@ import threading
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any
 
-from torchferry._transfer import thread_watch
 from torchferry._transfer.journey import CannotTravel
 from torchferry._transfer.registry import rule
+from torchferry._transfer.resources import thread_watch
 
 _WAIT_FIRST = "Wait for the results before the child starts, or submit the work in the child."
 

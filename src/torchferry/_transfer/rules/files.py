@@ -7,10 +7,10 @@ import sys
 from typing import Any
 
 from torchferry._errors import repaired
-from torchferry._transfer import text_state, writers
-from torchferry._transfer.descriptors import send_file
 from torchferry._transfer.journey import CannotTravel, current_journey
 from torchferry._transfer.registry import rule
+from torchferry._transfer.resources import text_state, writers
+from torchferry._transfer.resources.descriptors import send_file
 
 _PLAIN = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
 #: The built-in class that every stream derives from, a notebook's output included.

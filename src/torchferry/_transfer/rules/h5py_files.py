@@ -5,10 +5,10 @@ from typing import Any
 import h5py
 
 from torchferry._errors import repaired
-from torchferry._transfer.compression import WRITER_REMEDY
-from torchferry._transfer.descriptors import NamedFile, find_descriptor
 from torchferry._transfer.journey import CannotTravel
 from torchferry._transfer.registry import rule
+from torchferry._transfer.resources.compression import WRITER_REMEDY
+from torchferry._transfer.resources.descriptors import NamedFile, find_descriptor
 
 #: The drivers that read one ordinary file.
 _DRIVERS = ("sec2", "stdio", "core", "windows")

@@ -11,9 +11,9 @@ from typing import Any
 import lmdb
 
 from torchferry._errors import repaired
-from torchferry._transfer.descriptors import NamedFile, find_descriptor
 from torchferry._transfer.journey import CannotTravel
 from torchferry._transfer.registry import rule
+from torchferry._transfer.resources.descriptors import NamedFile, find_descriptor
 
 #: An environment does not show its `max_dbs`. A spare slot costs about a hundred bytes in each transaction.
 _SPARE_DATABASES = 128

@@ -14,12 +14,12 @@ from collections.abc import Callable
 from typing import Any
 
 from torchferry._errors import is_library_file, repaired
-from torchferry._transfer.changes import is_users
+from torchferry._transfer.code.changes import is_users
+from torchferry._transfer.code.script import MAIN_NAMES
 from torchferry._transfer.pickler import can_carry
 from torchferry._transfer.registry import Stage, process_state, process_state_at
 from torchferry._transfer.rules.log_handlers import share_file
 from torchferry._transfer.rules.log_lending import all_loggers, lend, still_lent
-from torchferry._transfer.script import MAIN_NAMES
 
 _open_log = logging.FileHandler._open
 

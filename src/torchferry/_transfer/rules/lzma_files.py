@@ -3,8 +3,8 @@
 import lzma
 from typing import Any
 
-from torchferry._transfer.compression import reduce_compressed
 from torchferry._transfer.registry import rule
+from torchferry._transfer.resources.compression import reduce_compressed
 
 
 @rule(lzma.LZMAFile)

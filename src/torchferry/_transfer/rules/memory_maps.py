@@ -4,10 +4,10 @@ import mmap
 import os
 from typing import Any
 
-from torchferry._transfer import mappings
-from torchferry._transfer.descriptors import send_file
 from torchferry._transfer.journey import CannotTravel, current_journey
 from torchferry._transfer.registry import rule
+from torchferry._transfer.resources import mappings
+from torchferry._transfer.resources.descriptors import send_file
 
 #: A private mapping is compared with its file in pieces of this size, and those that differ are sent.
 _PIECE = 1 << 16

@@ -9,10 +9,10 @@ from numpy.lib.npyio import NpzFile
 
 from torchferry import _platform
 from torchferry._errors import repaired
-from torchferry._transfer import mappings
-from torchferry._transfer.descriptors import path_of
 from torchferry._transfer.journey import CannotTravel, Journey, Route, current_journey
 from torchferry._transfer.registry import rule
+from torchferry._transfer.resources import mappings
+from torchferry._transfer.resources.descriptors import path_of
 from torchferry._transfer.rules.weak_references import referent_of
 
 _Array = np.ndarray[Any, Any]

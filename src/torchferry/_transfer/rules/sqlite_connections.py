@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from torchferry._errors import TransferError, repaired
-from torchferry._transfer.descriptors import NamedFile, find_descriptor, is_read_only
 from torchferry._transfer.journey import CannotTravel, current_journey
 from torchferry._transfer.registry import rule
+from torchferry._transfer.resources.descriptors import NamedFile, find_descriptor, is_read_only
 
 #: The settings that belong to a connection and not to its file.
 _PRAGMAS = [

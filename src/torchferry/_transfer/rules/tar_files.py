@@ -4,9 +4,9 @@ import io
 import tarfile
 from typing import Any
 
-from torchferry._transfer.compression import WRITER_REASON, WRITER_REMEDY
 from torchferry._transfer.journey import CannotTravel
 from torchferry._transfer.registry import rule
+from torchferry._transfer.resources.compression import WRITER_REASON, WRITER_REMEDY
 
 
 @rule(tarfile.TarFile)

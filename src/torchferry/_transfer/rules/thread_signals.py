@@ -12,8 +12,8 @@ from collections.abc import Callable
 from typing import Any
 
 from torchferry._errors import TransferError, is_library_file
-from torchferry._transfer import thread_watch
 from torchferry._transfer.registry import rule
+from torchferry._transfer.resources import thread_watch
 
 #: A wait fails once no other thread has moved in this many looks, this far apart: a woken thread needs time to run.
 _LOOKS, _LOOK_SECONDS = 5, 0.2

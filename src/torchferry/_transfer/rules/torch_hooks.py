@@ -11,10 +11,10 @@ from torch.utils.hooks import RemovableHandle
 from torchferry._errors import repaired
 from torchferry._torch_private import models as private
 from torchferry._transfer.journey import Route, current_journey
+from torchferry._transfer.memory.tensors import reserve_hook_ids
 from torchferry._transfer.pickler import can_carry
 from torchferry._transfer.registry import process_state, rule
 from torchferry._transfer.standalone import Call
-from torchferry._transfer.tensors import reserve_hook_ids
 
 Hook = Callable[..., Any]
 

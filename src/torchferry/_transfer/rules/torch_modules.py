@@ -11,8 +11,8 @@ from torch.utils.hooks import RemovableHandle
 
 from torchferry._errors import TransferError, repaired
 from torchferry._torch_private import models as private
+from torchferry._transfer.memory.tensors import reserve_hook_ids
 from torchferry._transfer.registry import rule
-from torchferry._transfer.tensors import reserve_hook_ids
 
 #: The oldest protocol that the pickler is given, and the first that builds objects without calling them.
 _PROTOCOL = 2

@@ -6,8 +6,8 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from torchferry._transfer.code.script import MAIN_NAMES
 from torchferry._transfer.registry import Stage, process_state_at
-from torchferry._transfer.script import MAIN_NAMES
 
 #: action, message, category, module, line. A pattern is its text and flags, and a category is its name.
 _Filter = tuple[str, Any, Any, Any, int]

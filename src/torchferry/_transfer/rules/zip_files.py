@@ -3,9 +3,9 @@
 import zipfile
 from typing import Any
 
-from torchferry._transfer.compression import WRITER_REASON, WRITER_REMEDY
 from torchferry._transfer.journey import CannotTravel
 from torchferry._transfer.registry import rule
+from torchferry._transfer.resources.compression import WRITER_REASON, WRITER_REMEDY
 
 
 def _around(cls: type[zipfile.ZipFile], _file: object) -> zipfile.ZipFile:

@@ -1,0 +1,1 @@
+"""Staying whole when Lightning or Accelerate handles the loader."""

@@ -1,0 +1,145 @@
+"""Keeps a torchferry.DataLoader's options through Accelerate's `prepare`, which builds a plain loader in its place.
+
+Accelerate's wrapper stays, and the plain loader inside it becomes one of ours. The data is split once: by us under
+`distributed=True`, and otherwise by Accelerate. Any other loader is left to Accelerate.
+"""
+
+import copy
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torchferry._errors import warn_once
+from torchferry._imports import when_imported
+from torchferry._loader import progress
+from torchferry._loader.options import HasOptions
+from torchferry._loader.ranks.peers import rank_and_size
+
+#: With these arguments Accelerate wraps a loader and does not split it.
+_UNSPLIT = {
+    "num_processes": 1,
+    "process_index": 0,
+    "split_batches": False,
+    "dispatch_batches": False,
+    "use_seedable_sampler": False,
+    "torch_device_mesh": None,
+}
+#: A loader that was prepared answers these for the one that is iterated in its place.
+_FORWARDED = ("state_dict", "load_state_dict", "stats")
+
+
+class _Checkpoints:
+    """Accelerate reads one step ahead of the program, so the position to save is the one before that step."""
+
+    def __init__(self, wrapper: Any) -> None:
+        self._wrapper, self._loader = wrapper, wrapper.base_dataloader
+        self._mark: progress.Mark | None = None
+        dispatches = hasattr(wrapper, "slice_fn") and not wrapper.split_batches  # Rank 0 then reads for all.
+        self._batches_a_step = wrapper.state.num_processes if dispatches else 1
+
+    def before_read(self) -> None:
+        """Accelerate calls this before each batch that it reads, and after the last."""
+        mark = self._loader._progress.mark
+        if self._wrapper.end_of_dataloader or mark.batches % self._batches_a_step == 0:
+            self._mark = mark
+
+    def state_dict(self) -> dict[str, Any]:
+        return progress.save(self._loader, self._loader._progress, self._mark or self._loader._progress.mark)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._loader.load_state_dict(state_dict)
+        self._mark, self._wrapper.iteration = None, self._loader._progress.mark.epoch
+
+
+def _put_inside(wrapper: Any, loader: Any) -> None:
+    ours = copy.copy(loader)
+    vars(ours).update({"_iterator": None} if loader.distributed else vars(wrapper.base_dataloader))
+    for name in _FORWARDED:
+        vars(ours).pop(name, None)
+    ours._progress = progress.Progress()
+    if loader._progress.is_loaded:
+        ours._progress.mark, ours._progress.is_loaded = loader._progress.mark, True
+        wrapper.iteration = loader._progress.mark.epoch
+    wrapper.base_dataloader = ours
+    checkpoints = _Checkpoints(wrapper)
+    wrapper._update_state_dict = checkpoints.before_read
+    wrapper.state_dict, wrapper.load_state_dict = checkpoints.state_dict, checkpoints.load_state_dict
+
+
+def _refuse_other_splits(arguments: Mapping[str, Any]) -> None:
+    processes, ranks = arguments.get("num_processes"), rank_and_size()[1]
+    mesh = arguments.get("torch_device_mesh")
+    if arguments.get("split_batches") and ranks > 1:
+        obstacle = "split_batches=True"
+    elif mesh and any(mesh[name].size() > 1 for name in mesh.mesh_dim_names if "dp" not in name):
+        obstacle = "a device mesh in which some ranks need the same batch"
+    elif processes not in (None, ranks):
+        obstacle = f"{processes} processes where torch.distributed has {ranks}"
+    else:
+        return
+    raise ValueError(
+        f"distributed=True gives every rank batches of its own, which does not fit Accelerate with {obstacle}. "
+        "Leave distributed out: Accelerate then splits the data."
+    )
+
+
+def _prepare(original: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> Any:
+    if not hasattr(sys.modules[original.__module__], "DataLoaderAdapter"):
+        warn_once(
+            "this Accelerate replaces a torchferry.DataLoader with a plain loader, which it splits itself. "
+            "distributed, reseed, device, collate_in and state_dict are lost. Upgrade Accelerate to keep them."
+        )
+        return original(loader, *args, **kwargs)
+    loader = getattr(loader, "base_dataloader", loader)  # A wrapper passes for the class of what it wraps.
+    signature = inspect.signature(original)
+    arguments = signature.bind(loader, *args, **kwargs).arguments
+    saves_state = arguments.pop("use_stateful_dataloader", False)  # Ours has a state without torchdata.
+    if loader.distributed:
+        _refuse_other_splits(arguments)
+        arguments |= {name: value for name, value in _UNSPLIT.items() if name in signature.parameters}
+    prepared = original(**arguments)
+    wrapper = getattr(prepared, "dataloader", prepared)  # On XLA there is one more layer.
+    _put_inside(wrapper, loader)
+    wrapper.use_stateful_dataloader = saves_state
+    if loader.distributed:
+        wrapper._drop_last = True  # Or gather_for_metrics would cut off padding that we did not add.
+    vars(loader).update({name: getattr(wrapper, name) for name in _FORWARDED})
+    return prepared
+
+
+def _skip(original: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> Any:
+    if loader.distributed:
+        raise ValueError(
+            "skip_first_batches would lose the split of a distributed=True loader, and give every rank all the data. "
+            "Save loader.state_dict() with the checkpoint, and resume with loader.load_state_dict()."
+        )
+    warn_once(
+        "skip_first_batches makes a plain loader for the rest of this epoch, without reseed, device, collate_in or "
+        "state_dict. To keep them, save loader.state_dict() and resume with loader.load_state_dict()."
+    )
+    return original(loader, *args, **kwargs)
+
+
+def _replace(module: Any, name: str, for_ours: Callable[..., Any]) -> None:
+    original = getattr(module, name)
+
+    @functools.wraps(original)
+    def replacement(dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(dataloader, HasOptions):
+            return for_ours(original, dataloader, *args, **kwargs)
+        return original(dataloader, *args, **kwargs)
+
+    for holder in (module, *map(sys.modules.get, ("accelerate", "accelerate.accelerator", "transformers.trainer"))):
+        if holder is not None and vars(holder).get(name) is original:
+            setattr(holder, name, replacement)
+
+
+def _patch(module: Any) -> None:
+    _replace(module, "prepare_data_loader", _prepare)
+    _replace(module, "skip_first_batches", _skip)
+
+
+def watch_accelerate() -> None:
+    when_imported("accelerate.data_loader", _patch)

@@ -1,0 +1,1 @@
+"""One reader: fetching, streams, `shard` and generators."""

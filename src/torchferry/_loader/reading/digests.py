@@ -1,0 +1,126 @@
+"""Digests of samples and of datasets, which are equal in every process for equal content."""
+
+import hashlib
+import io
+import os
+import pickle
+import re
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
+
+from torchferry._loader.reading import holdings
+
+_SEQUENCES = (list, tuple, range, torch.Tensor, np.ndarray)
+#: How many items of a long sequence stand for it.
+_PROBES = 5
+#: Longer lists on a stream are compared between ranks by their length and probes, not as sets.
+_LONGEST_SET = 100_000
+_SEED_NAME = re.compile("seed|epoch|pid", re.IGNORECASE)
+
+
+class _ContentPickler(pickle.Pickler):
+    def persistent_id(self, obj: Any) -> Any:
+        if isinstance(obj, torch.Tensor):
+            dense = (
+                obj.detach().cpu().to_dense().resolve_conj().reshape(-1).clone(memory_format=torch.contiguous_format)
+            )
+            return str(obj.dtype), tuple(obj.shape), hashlib.blake2b(dense.view(torch.uint8).numpy().data).digest()
+        if type(obj) is np.ndarray and not obj.dtype.hasobject:
+            return str(obj.dtype), obj.shape, hashlib.blake2b(obj.tobytes()).digest()
+        if isinstance(obj, set | frozenset):  # Their order depends on the process's hash seed.
+            return sorted(content_digest(member) or b"" for member in obj)
+        if isinstance(obj, os.PathLike):
+            return os.fspath(obj)
+        return obj.__qualname__ if isinstance(obj, type | types.FunctionType) else None
+
+
+def content_digest(obj: Any) -> bytes | None:
+    """None if the object cannot be compared."""
+    for has_cycles in (False, True):
+        pickler = _ContentPickler(file := io.BytesIO(), 4)
+        pickler.fast = not has_cycles  # With a memo, the bytes depend on which equal strings are one object.
+        try:
+            pickler.dump(obj)
+        except Exception:
+            continue
+        return hashlib.blake2b(file.getbuffer(), digest_size=16).digest()
+    return None
+
+
+def as_number(digest: bytes | None) -> int:
+    """Summed, these give a digest that does not depend on order."""
+    return int.from_bytes(digest or b"", "little")
+
+
+def _probe(items: Any) -> Any:
+    picked = [items[place * (len(items) - 1) // (_PROBES - 1)] for place in range(_PROBES if len(items) else 0)]
+    # Machines may keep the same files in different folders.
+    named = [os.path.basename(item) if isinstance(item, str | os.PathLike) else item for item in picked]
+    return len(items), content_digest(named)
+
+
+def _is_sequence(value: Any) -> bool:
+    return issubclass(type(value), _SEQUENCES) and getattr(value, "ndim", 1) > 0
+
+
+def fingerprint(dataset: Any, depth: int = 4) -> list[Any]:
+    """Marks of the samples of a map-style dataset, taken without asking it for any. It may have none."""
+    if type(dataset) in _SEQUENCES:
+        return [_probe(dataset)]
+    # Asked of the class: a wrapper that forwards attributes may show only a part of the dataset inside it.
+    if (offer := getattr(type(dataset), "_sample_marks", None)) and (offered := offer(dataset)):
+        return list(offered)
+    if depth == 0:
+        return []
+    if isinstance(dataset, Subset):
+        return [(_probe(dataset.indices), fingerprint(dataset.dataset, depth - 1))]
+    if isinstance(dataset, TensorDataset):
+        return [[_probe(tensor) for tensor in dataset.tensors]]
+    if isinstance(dataset, ConcatDataset):
+        return [[fingerprint(part, depth - 1) for part in dataset.datasets]]
+    held = holdings.attributes(dataset)
+    if type(dataset).__module__.startswith("datasets.") and "_data" in held:  # Hugging Face's
+        tables = (held["_data"], held.get("_indices"))
+        return [[table.slice(0, _PROBES).to_pydict() for table in tables if table is not None]]
+    marks = []
+    for _, value in sorted(held.items()):
+        if _is_sequence(value):
+            marks += [_probe(value)] if len(value) == len(dataset) else []
+        elif issubclass(type(value), torch.utils.data.Dataset) and hasattr(type(value), "__len__"):
+            marks += fingerprint(value, depth - 1)
+    return marks
+
+
+def fingerprint_digests(dataset: Any) -> list[str]:
+    try:
+        marks = fingerprint(dataset)
+    except Exception:  # Its parts are not what their classes suggest. It is then known by its type and length.
+        return []
+    return [(content_digest(mark) or b"").hex() for mark in marks]
+
+
+def differ_wholly(first: Sequence[str], second: Sequence[str]) -> bool:
+    """One mark may be a cache or a random table. Only when all differ are the samples not the same."""
+    return bool(first) and len(first) == len(second) and all(a != b for a, b in zip(first, second, strict=True))
+
+
+def settings_digest(stream: Any) -> bytes | None:
+    """Of a stream's plain attributes, seeds and order aside. Readers that were given different work differ in it."""
+    settings: list[Any] = []
+    for path, obj in holdings.walk(stream, ""):
+        if type(obj) in (list, tuple, set) and len(obj) <= _LONGEST_SET and not _SEED_NAME.search(path):
+            plain = (item for item in obj if isinstance(item, str | int | os.PathLike))
+            settings.append((len(obj), sum(as_number(content_digest(item)) for item in plain)))
+        for name, value in holdings.attributes(obj).items():
+            if _SEED_NAME.search(name):
+                continue
+            if issubclass(type(value), str | int | range | os.PathLike):
+                settings.append(value)
+            elif issubclass(type(value), torch.Tensor | np.ndarray) and _is_sequence(value):
+                settings.append(_probe(value))
+    return content_digest(settings)

@@ -1,0 +1,52 @@
+"""What a reader needs of a loader."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.data import default_collate
+
+from torchferry import _torch_private as private
+from torchferry._collate.batching import collate, collate_indexed
+from torchferry._loader.reading.generators import find_generators
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """It travels in one pickle, so that its parts share their globals."""
+
+    dataset: Any
+    collate_fn: Callable[[Any], Any]
+    worker_init_fn: Callable[[int], None] | None
+    is_stream: bool
+    is_batched: bool
+    drop_last: bool
+    #: False when the samples go back as they are, to be collated in the training process.
+    collates: bool = True
+
+    @classmethod
+    def of(cls, loader: Any) -> "Recipe":
+        return cls(
+            loader.dataset,
+            loader.collate_fn,
+            loader.worker_init_fn,
+            private.is_stream(loader),
+            private.is_batched(loader),
+            loader.drop_last,
+        )
+
+    @property
+    def roots(self) -> dict[str, Any]:
+        return {"dataset": self.dataset, "collate_fn": self.collate_fn, "worker_init_fn": self.worker_init_fn}
+
+    @property
+    def has_default_collate(self) -> bool:
+        return self.is_batched and (self.collate_fn is default_collate or self.collate_fn is collate)
+
+    def stored_generators(self) -> dict[str, Any]:
+        return dict(find_generators({"dataset": self.dataset, "collate_fn": self.collate_fn}, ""))
+
+    def collate(self, samples: Any, indices: Any) -> Any:
+        if self.has_default_collate:
+            return collate_indexed(samples, None if self.is_stream else indices)
+        return self.collate_fn(samples)

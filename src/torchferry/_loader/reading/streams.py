@@ -1,0 +1,285 @@
+"""One reader's pass over a stream: its seeds, its share, the notes that the loader needs, and going on from a bookmark.
+
+Under `distributed=True` all readers start from the same seeds, so that copies of one stream look alike. A reader takes
+seeds of its own as soon as it is known to have its own records.
+"""
+
+import contextlib
+import pickle
+import types
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch.utils.data import get_worker_info
+
+from torchferry import _torch_private as private
+from torchferry._errors import warn_once
+from torchferry._loader.protocol import Begin, Bookmark, FirstBatch, Notes, Role
+from torchferry._loader.reading import clues, generators, holdings, own_state, sharding
+from torchferry._loader.reading.digests import as_number, content_digest, settings_digest
+from torchferry._loader.reading.recipe import Recipe
+from torchferry._transfer.messages import dump_copy
+
+#: These ask only whether they are in a worker, to choose their memory.
+_COLLATE_MODULES = ("torch.utils.data._utils.collate", "torch_geometric.data.collate")
+EMPTY = content_digest([])
+
+#: Streams whose last iteration began from a state that we loaded.
+_resumed: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+class EndOfStream(Exception):
+    pass
+
+
+class Place(NamedTuple):
+    """Of a reader that is a worker."""
+
+    worker_id: int
+    workers: int
+    #: This is its first epoch, so its global generators are as the base seed left them.
+    freshly_seeded: bool
+    #: "looked" and "sharded", once a first batch did. A stream may keep its share, and not ask in later epochs.
+    habits: set[str]
+
+
+def _freeze(states: Any) -> bytes:
+    return dump_copy(states, "state_dict()")
+
+
+class PlainStream:
+    _records = 0
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._iterator: Iterator[Any] = iter(recipe.dataset)
+        self._ended = False
+
+    def _take(self, count: int) -> list[Any]:
+        samples: list[Any] = []
+        try:
+            while len(samples) < count and not self._ended:
+                samples.append(next(self._iterator))
+        except (StopIteration, sharding.NothingToRead):
+            self._ended = True  # Some iterators start again when they are asked past their end.
+        finally:
+            self._records += len(samples)
+        return samples
+
+    def read(self, count: int) -> Any:
+        samples = self._take(count)
+        if not samples or (len(samples) < count and self._recipe.drop_last):
+            raise EndOfStream
+        return samples if self._recipe.is_batched else samples[0]
+
+
+class Stream(PlainStream):
+    def __init__(self, recipe: Recipe, begin: Begin, place: Place | None) -> None:
+        worker_id, workers, self._freshly_seeded, self._habits = place or Place(0, 1, False, set())
+        self._recipe, self._begin, self._worker_id, self._workers = recipe, begin, worker_id, workers
+        self._in_worker = place is not None
+        rank, ranks = (begin.rank, begin.ranks) if begin.distributed else (0, 1)
+        self._share = sharding.Share(worker_id * ranks + rank, workers * ranks, self._on_shard)
+        self._role = Role()
+        self._to_skip: Bookmark | None = None
+        self._looked = self._ended = self._is_resumed = False
+        self._batches = self._faults = 0
+        self._stateful: dict[str, Any] = {}
+        #: The global generators' states as they were last seeded.
+        self._seeded: dict[str, Any] = {}
+        self._first: FirstBatch | None = None
+        self._tally = (0, 0, False)
+        self._stored = recipe.stored_generators() if begin.reseed or begin.bookmarks else {}
+        self._reseeds = begin.reseed and bool(self._stored) and not clues.shards_itself(recipe)
+        #: In the training process, the global generators' states while they are not this stream's turn.
+        self._own_globals: dict[str, Any] | None = None
+        if self._in_worker:
+            sharding.worker_share = self._share
+            private.watch_worker_info(self._on_look)
+            private.change_worker_info(id=worker_id, num_workers=workers)
+        with self._turn():
+            self._open(begin.bookmark if begin.catches_up else Bookmark())
+
+    def _open(self, bookmark: Bookmark) -> None:
+        begin = self._begin
+        self._reach_start(bookmark.next_epoch() if bookmark.ended else bookmark)
+        self._settings = settings_digest(self._recipe.dataset) if begin.distributed else None
+        self._seed(*(() if begin.distributed else (begin.rank, self._worker_id)))
+        self._is_resumed = bookmark.ended or bookmark.snapshot is not None
+        if self._is_resumed:
+            self._batches, self._ended = bookmark.batches, bookmark.ended
+            self._records, self._faults = bookmark.records, bookmark.faults
+        else:
+            self._watched = generators.GLOBAL | self._stored
+            generators.set_states(self._watched, bookmark.generators or {})
+            self._before = generators.get_states(self._watched)
+            self._to_skip = bookmark if bookmark.batches else None
+        if begin.role and (self._is_resumed or not begin.distributed):
+            self.assume(begin.role)
+        if bookmark.ended:
+            self._iterator = iter(())
+        else:
+            self._iterate_from(bookmark.snapshot)
+        holders = {"dataset": self._recipe.dataset, "iterator": self._iterator} if begin.bookmarks else {}
+        if self._iterator is self._recipe.dataset:
+            holders.pop("iterator", None)
+        self._stateful = {name: holder for name, holder in holders.items() if own_state.is_stateful(holder)}
+
+    def _reach_start(self, bookmark: Bookmark) -> None:
+        snapshot = bookmark.earlier
+        for _ in range(bookmark.passes if bookmark.snapshot is None else 0):
+            self._iterate_from(snapshot)
+            while super()._take(1):
+                pass
+            snapshot, self._ended = None, False
+        self._share.calls, self._share.offers, self._looked, self._records = 0, [], False, 0
+
+    def _iterate_from(self, snapshot: bytes | None) -> None:
+        states, dataset = pickle.loads(snapshot) if snapshot else {}, self._recipe.dataset
+        if _resumed.pop(id(dataset), None) is dataset:
+            for _, held in holdings.walk(dataset, ""):
+                if "_starting_state_dict" in holdings.attributes(held):  # Hugging Face's resume in every later epoch.
+                    held._starting_state_dict = None
+        if "dataset" in states:
+            _resumed[id(dataset)] = dataset
+            dataset.load_state_dict(states["dataset"])
+        self._iterator = iter(dataset)
+        if "iterator" in states:
+            self._iterator.load_state_dict(states["iterator"])
+
+    def _seed(self, *reader: int) -> None:
+        parts = (self._begin.seed, self._begin.epoch, self._batches if self._is_resumed else 0, *reader)
+        if self._begin.distributed:
+            generators.seed_all(generators.GLOBAL, *parts)
+            self._seeded = generators.get_states(generators.GLOBAL)
+        if self._reseeds:
+            generators.seed_all(self._stored, 1, *parts)
+
+    def _seed_apart(self, *reader: int) -> None:
+        """Spares a global generator that the stream may have seeded itself, for one shuffle in all readers."""
+        used = generators.drawn_from(generators.GLOBAL, self._seeded)
+        its_own = used if used and clues.may_seed_itself(self._recipe.dataset) else {}
+        with generators.preserved({name: generators.GLOBAL[name] for name in its_own}):
+            self._seed(*reader)
+
+    def _on_shard(self) -> None:
+        if self._begin.distributed and not self._batches:
+            self._seed(self._begin.rank, self._worker_id)
+
+    def _on_look(self, caller: types.FrameType) -> None:
+        if self._looked or self._batches or caller.f_globals.get("__name__") in _COLLATE_MODULES:
+            return
+        self._looked = True
+        if self._begin.distributed and not self._share.calls:
+            self._seed_apart(self._worker_id)
+
+    def assume(self, role: Role) -> None:
+        self._role, begin = role, self._begin
+        worker_id, workers = (self._worker_id, self._workers) if role.splits_workers else (0, 1)
+        rank, ranks = (begin.rank, begin.ranks) if role.splits_ranks and begin.distributed else (0, 1)
+        self._share.index, self._share.readers = worker_id * ranks + rank, workers * ranks
+        if self._in_worker:
+            private.change_worker_info(id=worker_id, num_workers=workers)
+        if begin.distributed and workers * ranks > 1 and (self._is_resumed or not self._share.calls):
+            with self._turn():
+                self._seed_apart(rank, worker_id, 1)
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """In the training process, make the share, and under `distributed` the global generators, this stream's."""
+        if self._in_worker or sharding.reading_share.get() is self._share:
+            yield
+            return
+        is_inner = get_worker_info() is not None and not self._begin.distributed  # It has the worker's share.
+        token = sharding.reading_share.set(None if is_inner else self._share)
+        with generators.preserved(generators.GLOBAL if self._begin.distributed else {}):
+            try:
+                generators.set_states(generators.GLOBAL, self._own_globals or {})
+                yield
+            finally:
+                sharding.reading_share.reset(token)
+                self._own_globals = generators.get_states(generators.GLOBAL) if self._begin.distributed else None
+
+    def read(self, count: int) -> Any:
+        with self._turn():
+            if self._to_skip:
+                self._fast_forward(self._to_skip, count)
+            return super().read(count)
+
+    def _take(self, count: int) -> list[Any]:
+        try:
+            samples = super()._take(count)
+        except Exception:
+            self._faults += 1
+            raise
+        self._batches += 1
+        if self._batches == 1 and not self._is_resumed:
+            self._first = self._describe(samples)
+            if self._begin.role and self._begin.distributed:  # At the point where the saved run was told.
+                self.assume(self._begin.role)
+        if (self._batches == 1 and self._begin.distributed) or self._tally[0] < self._role.tally:
+            self._count(samples)
+        return samples
+
+    def _count(self, samples: list[Any]) -> None:
+        count, total, varied = self._tally
+        for sample in samples:
+            number = as_number(content_digest(sample))
+            count, total, varied = count + 1, total + number, varied or total != count * number
+        self._tally = count, total, varied
+
+    def _describe(self, samples: list[Any]) -> FirstBatch:
+        if self._looked and self._reseeds and not self._share.calls and self._workers > 1:
+            raise RuntimeError(
+                "this stream shards itself, and may need the same shuffle in every worker, but that showed only after "
+                "reseed=True had changed its generators. Leave reseed out, or shard with torchferry.shard."
+            )
+        drawn = generators.drawn_from(self._watched, self._before)
+        draws = content_digest(
+            [generators.get_state(generators.GLOBAL[name]) for name in drawn if name in generators.GLOBAL]
+        )
+        # What a seed gives again need not be kept.
+        seeded = self._begin.distributed or self._freshly_seeded
+        kept = {name: state for name, state in drawn.items() if not (seeded and name in generators.GLOBAL)}
+        kept = kept if self._begin.bookmarks else {}
+        self._habits |= {habit for habit, shown in (("looked", self._looked), ("sharded", self._share.calls)) if shown}
+        looked, sharded = "looked" in self._habits, "sharded" in self._habits
+        return FirstBatch(looked, sharded, content_digest(samples), draws, self._settings, kept)
+
+    def _fast_forward(self, bookmark: Bookmark, count: int) -> None:
+        name = type(self._recipe.dataset).__qualname__
+        shares_globals = not self._in_worker and not self._begin.distributed
+        before: dict[str, Any] = {}
+        while self._records < bookmark.records:
+            try:
+                samples = self._take(min(count, bookmark.records - self._records))
+            except Exception:
+                if self._faults > bookmark.faults:  # The saved run went past the others.
+                    raise
+                continue
+            if self._first and bookmark.digest not in (None, self._first.digest):
+                self._to_skip, self._ended = None, True
+                raise RuntimeError(
+                    f"cannot go on where {name} was: it now begins with other records, so it is another dataset or its "
+                    "order cannot be reproduced. Seed its shuffle, or give it state_dict() and load_state_dict()."
+                )
+            if not samples:
+                self._to_skip = None
+                raise RuntimeError(f"cannot go on where {name} was: it is now shorter, so it is another dataset.")
+            before = before or generators.get_states(generators.GLOBAL if shares_globals else {})
+        self._to_skip = None
+        if generators.drawn_from(generators.GLOBAL, before):
+            warn_once(
+                f"{name} draws from a global generator as it goes. If the training step does too, and the draws choose "
+                "the order, records are lost or repeated on resuming. Give the stream its own generator, or a worker."
+            )
+
+    def notes(self) -> Notes:
+        """What there is to tell since the last call."""
+        snapshot = own_state.capture(self._stateful, _freeze)
+        if snapshot is None or self._to_skip:  # Its state would be from before the bookmark.
+            snapshot, self._stateful = None, {}
+        notes = Notes(self._first, self._ended, snapshot, self._records, self._faults, self._share.offers, self._tally)
+        self._first, self._share.offers = None, []
+        return notes

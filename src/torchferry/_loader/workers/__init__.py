@@ -1,0 +1,1 @@
+"""The pool, the worker, and a batch's way between them."""

@@ -1,0 +1,1 @@
+"""Functions, classes, modules, the script and its globals."""

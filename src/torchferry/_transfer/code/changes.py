@@ -1,0 +1,130 @@
+"""Which globals and objects the user's late code assigns to: its source, resolved against the live modules."""
+
+import functools
+import random
+import sys
+import types
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from torchferry._errors import is_library_file
+from torchferry._transfer.code.script import MAIN_NAMES, Script, running_frames
+from torchferry._transfer.code.source import Change, Source, read_source
+
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+_NAMESPACES = (types.ModuleType, type, types.FunctionType)
+
+_user_modules: tuple[int, list[tuple[types.ModuleType, Source]]] = (0, [])
+
+
+class Writer(NamedTuple):
+    """Late code that assigns to something."""
+
+    #: The id of its globals and its name, or None for code directly under the guard.
+    function: tuple[int, str] | None
+    in_script: bool
+    lazy: bool
+    #: The guard leads to it by calls, or it is running. Other functions may or may not have run.
+    has_run: bool
+
+
+def _file_of(module: object) -> str | None:
+    path = vars(module).get("__file__") if isinstance(module, types.ModuleType) else None
+    return path if isinstance(path, str) else None
+
+
+def is_users(module_name: object) -> bool:
+    if module_name in MAIN_NAMES:
+        return True
+    path = _file_of(sys.modules.get(module_name)) if isinstance(module_name, str) else None
+    return path is not None and path.endswith(".py") and not is_library_file(path)
+
+
+@functools.cache
+def _source_of(path: str) -> Source:
+    try:
+        return read_source(Path(path).read_bytes())
+    except (OSError, SyntaxError, ValueError):  # No longer the file that was imported, so it tells nothing.
+        return Source()
+
+
+def _users_modules() -> list[tuple[types.ModuleType, Source]]:
+    global _user_modules
+    if _user_modules[0] != len(sys.modules):
+        found = [module for name, module in sys.modules.copy().items() if name not in MAIN_NAMES and is_users(name)]
+        _user_modules = len(sys.modules), [(module, _source_of(_file_of(module) or "")) for module in found]
+    return _user_modules[1]
+
+
+@functools.lru_cache(maxsize=16)  # A pool asks for each of its tasks.
+def _functions_that_ran(sources: tuple[Source, ...], running: frozenset[str]) -> set[str | None]:
+    reached: set[str | None] = {None, *running}
+    entry_points = {name for source in sources for name in source.entry_points}
+    calls: dict[str | None, set[str]] = defaultdict(set)
+    for source in sources:
+        for caller, called in source.calls.items():
+            if caller is not None or source is sources[0]:  # Another module's guard has not run.
+                calls[caller] |= called
+    pending = list(reached)
+    while pending:
+        new = calls[pending.pop()] - reached - entry_points
+        reached |= new
+        pending += new
+    return reached
+
+
+class Changes:
+    def __init__(self, script: Script) -> None:
+        self._main = sys.modules["__main__"]
+        modules = [(self._main, script.source), *_users_modules()]
+        self._sources = {id(module): source for module, source in modules}
+        self._rebinding: dict[tuple[int, str], list[Writer]] = defaultdict(list)
+        self._writing: dict[int, list[Writer]] = defaultdict(list)
+        self.set_by_script: list[tuple[types.ModuleType, str]] = []
+        namespaces = {id(vars(module)) for module, _ in modules}
+        running = frozenset(frame.f_code.co_name for frame in running_frames() if id(frame.f_globals) in namespaces)
+        ran = _functions_that_ran(tuple(source for _, source in modules), running)
+        for module, source in modules:
+            for change in source.changes:
+                if change.function or module is self._main:
+                    function = (id(vars(module)), change.function) if change.function else None
+                    self._resolve(
+                        module, change, Writer(function, module is self._main, change.lazy, change.function in ran)
+                    )
+
+    def _resolve(self, module: types.ModuleType, change: Change, writer: Writer) -> None:
+        owner: Any = module
+        for position, name in enumerate(change.names, 1):
+            if not issubclass(type(owner), _NAMESPACES):
+                break
+            if position == len(change.names) and not change.inside:
+                self._rebinding[id(owner), name].append(writer)
+                if isinstance(owner, types.ModuleType) and owner is not module and writer.in_script and writer.has_run:
+                    self.set_by_script.append((owner, name))
+                return
+            if name not in vars(owner):
+                return
+            owner = vars(owner)[name]
+        self._writing[id(owner)].append(writer)
+
+    def rebinding(self, owner: Any, name: str) -> list[Writer]:
+        return self._rebinding.get((id(owner), name), [])
+
+    def writing_into(self, owner: Any, value: Any) -> list[Writer]:
+        """Writers into a value; and, for data, those who set names of its owner that only the run can tell."""
+        if issubclass(type(value), (*_NAMESPACES, staticmethod, classmethod, property)):
+            return []
+        unnamed = self._writing.get(id(owner), []) if not issubclass(type(value), _GENERATORS) else []
+        return self._writing.get(id(value), []) + unnamed
+
+    def may_define(self, name: str) -> bool:
+        """Whether late code can have made a global of the script that the top level does not name."""
+        return bool(self.rebinding(self._main, name) or self._writing.get(id(self._main)))
+
+    def is_volatile(self, owner: Any, name: str, value: Any) -> bool:
+        source = self._sources.get(id(owner))
+        return issubclass(type(value), _GENERATORS) or (source is not None and name in source.volatile_names)

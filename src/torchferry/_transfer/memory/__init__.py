@@ -1,0 +1,1 @@
+"""Tensors, arrays, arenas, and which of them a rank owns."""

@@ -1,0 +1,1 @@
+"""What the rules for files, sockets and threads have in common."""
