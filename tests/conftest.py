@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 
 import pytest
@@ -25,6 +26,9 @@ os.environ.update(
 )
 if sys.platform != "win32":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+
+# A shell starts a background job with Ctrl-C ignored, and the programs that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",

@@ -49,7 +49,7 @@ _HOMES = {
     "loads": "_transfer.standalone",
     "per_process": "_transfer.per_process",
     "register": "_transfer.registry",
-    "shard": "_loader.sharding",
+    "shard": "_loader.reading.sharding",
     "spawn": "_process.ranks",
 }
 

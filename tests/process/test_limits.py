@@ -68,7 +68,6 @@ def test_no_process_or_file_outlives_the_program(tmp_path, what, ending):
         stdout=subprocess.PIPE,
         env={**os.environ, "TMPDIR": str(temporary)},
         start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as program:
         assert program.stdout.readline() == b"ready\n"
         family = [psutil.Process(program.pid), *psutil.Process(program.pid).children(recursive=True)]
