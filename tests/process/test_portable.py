@@ -2,6 +2,8 @@
 
 import sys
 
+import tempfile
+
 import pytest
 from support import RUN, succeed, write_script
 
@@ -60,9 +62,9 @@ JOB = """
 @pytest.mark.parametrize("switch", SWITCHES)
 def test_ranks_workers_and_processes_start_by_a_true_spawn(tmp_path, switch):
     (tmp_path / "text").write_text("first\nsecond\n")
-    (temporary := tmp_path / "temporary").mkdir()
-    environment = {"TORCHFERRY_PORTABLE": switch, "TMPDIR": str(temporary)}
-    succeed([*RUN, write_script(tmp_path, JOB)], cwd=tmp_path, env=environment)
+    with tempfile.TemporaryDirectory() as temporary:  # tmp_path can be too long for a socket's address.
+        environment = {"TORCHFERRY_PORTABLE": switch, "TMPDIR": temporary}
+        succeed([*RUN, write_script(tmp_path, JOB)], cwd=tmp_path, env=environment)
 
 
 FAULTS = """

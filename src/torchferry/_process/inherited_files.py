@@ -95,6 +95,7 @@ def _search(wanted: dict[int, os.stat_result], content: Any) -> None:
         return {(fd, status.st_dev, status.st_ino) for fd, status in wanted.items() if fd not in known}
 
     log_handlers = [reference() for reference in getattr(sys.modules.get("logging"), "_handlerList", ())]
+    log_handlers.reverse()  # The program's own come after the many that libraries make as they load.
     for root in (content, log_handlers, vars(sys.modules["__main__"])):
         if missing() - _without_object:
             _note_files(_near(root))
