@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.workload import OURS, Figure, Result, Workload
+from torchferry._collate import uncached
 
 _PACKAGES = ("torchferry", "torch", "numpy", "cloudpickle", "spdl", "grain", "torch-geometric", "datasets")
 _COLUMNS = ("Workload", "Unit", OURS, "Best peer", "Ratio", "Target", "Others")
@@ -59,7 +60,8 @@ def machine() -> str:
     versions = ", ".join(f"{package} {_version(package)}" for package in _PACKAGES)
     return (
         f"{_processor()}, {psutil.cpu_count()} logical cores, {psutil.virtual_memory().total / 2**30:.0f} GiB, "
-        f"{platform.system()} {platform.release()}. Python {platform.python_version()}, {versions}."
+        f"{platform.system()} {platform.release()}. Python {platform.python_version()}, {versions}. "
+        f"The C helper is {'built' if uncached.IS_BUILT else 'NOT built'}."
     )
 
 

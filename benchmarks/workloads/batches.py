@@ -121,7 +121,7 @@ WORKLOADS = [
     _workload(
         "large",
         [Figure("Large batches: 64 x float32[3,224,224], every page touched", "ms a batch", target=8)],
-        _Job(_image, _touch_every_page, batch_size=64, batches=40),
+        _Job(_image, _touch_every_page, batch_size=64, batches=150),
         spdl=loaders.spdl_arena_loader,
     ),
     _workload(

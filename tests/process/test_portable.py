@@ -1,7 +1,6 @@
 """The paths that macOS and Windows take, run behind TORCHFERRY_PORTABLE. Each child costs an import of torch."""
 
 import sys
-
 import tempfile
 
 import pytest

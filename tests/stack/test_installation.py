@@ -31,7 +31,7 @@ def folder():
 def clone(folder):
     """A repository with the package as it is in the working tree."""
     clone = folder / "clone"
-    shutil.copytree(ROOT / "src", clone / "src", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(ROOT / "src", clone / "src", ignore=shutil.ignore_patterns("__pycache__", "*.so", "*.egg-info"))
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, clone)
     for step in ("init", "add .", "-c user.name=test -c user.email=test@localhost commit --no-gpg-sign -m All"):
@@ -55,8 +55,8 @@ def make_environment(home, python=sys.executable):
     return home
 
 
-def install(home, *arguments):
-    succeed([*PYTHON, "-m", "pip", "--python", home / "bin/python", "install", *arguments], timeout=1500)
+def install(home, *arguments, env=None):
+    succeed([*PYTHON, "-m", "pip", "--python", home / "bin/python", "install", *arguments], timeout=1500, env=env)
 
 
 def link_dependencies(home):
@@ -108,7 +108,8 @@ def installed(folder, wheel, users_python):
 
 def test_the_wheel_holds_every_source_file(installed):
     def files(package):
-        return {path.relative_to(package) for path in package.rglob("*") if "__pycache__" not in path.parts}
+        sources = (path for path in package.rglob("*") if "__pycache__" not in path.parts and path.suffix != ".so")
+        return {path.relative_to(package) for path in sources}
 
     assert files(installed / "lib" / SERIES / "site-packages/torchferry") == files(
         installed.parent / "clone/src/torchferry"
@@ -136,6 +137,14 @@ def test_an_ordinary_user_has_the_doctor_and_the_datasets(installed, users_pytho
     command = [*AS_A_USER, installed / "bin/torchferry", "doctor", "--html", "page.html", write_script(work, script)]
     assert "190\n" in succeed(command, cwd=work, env={"HOME": "/nonexistent"}).stdout
     assert "<html" in (work / "page.html").read_text()
+
+
+@pytest.mark.slow
+def test_it_installs_without_a_compiler(folder, clone):
+    link_dependencies(home := make_environment(folder / "no-compiler"))
+    install(home, f"git+{clone.as_uri()}", "--no-cache-dir", env={"CC": "/nonexistent"})
+    assert not list(home.glob("lib/*/site-packages/torchferry/**/*.so"))
+    check_main_job(home)
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate, get_worker_info
 
-from torchferry._collate import allocation
+from torchferry._collate import allocation, uncached
 
 # From this many dimensions on, torch.stack passes a channels-last layout on to its result.
 _LAYOUT_DIMENSIONS = 4
@@ -31,7 +31,11 @@ def stack_tensors(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
             shared: torch.Tensor = default_collate(listed)
             return shared
         if in_worker or (size >= _HUGE and (first.ndim < _LAYOUT_DIMENSIONS or first.is_contiguous())):
-            return torch.stack(listed, out=new_batch((len(listed), *first.shape), first.dtype))
+            batch = new_batch((len(listed), *first.shape), first.dtype)
+            if uncached.pays(first.nbytes, len(listed)) and (addresses := uncached.tensor_addresses(listed)):
+                uncached.fill(batch, addresses)
+                return batch
+            return torch.stack(listed, out=batch)
     batch = torch.stack(listed)
     return batch.contiguous() if in_worker else batch  # As batches from torch's workers are.
 
@@ -60,7 +64,10 @@ def stack_arrays(arrays: Sequence[Any]) -> torch.Tensor | None:
         if type(array) not in (np.ndarray, np.memmap) or array.dtype != dtype or array.shape != shape:
             return None
     batch = new_batch((len(arrays), *shape), tensor_dtype(dtype))
-    np.concatenate(arrays, out=batch.numpy().reshape(len(arrays) * shape[0], *shape[1:]))
+    if uncached.pays(first.nbytes, len(arrays)) and (addresses := uncached.array_addresses(arrays)):
+        uncached.fill(batch, addresses)
+    else:
+        np.concatenate(arrays, out=batch.numpy().reshape(len(arrays) * shape[0], *shape[1:]))
     return torch.as_tensor(batch)  # Obeys torch.set_default_device, as default_collate does.
 
 

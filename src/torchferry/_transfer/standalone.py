@@ -62,8 +62,11 @@ def dumps(obj: Any, protocol: int | None = None, buffer_callback: Callable[[Any]
     """
     protocol = pickle.HIGHEST_PROTOCOL if protocol is None or protocol < 0 else protocol
     pickle.dumps(None, protocol, buffer_callback=buffer_callback)  # pickle's own checks of the two arguments.
-    pickled = serialize_whole(obj, name_in_caller(obj), Route.BYTES, max(protocol, _OLDEST_PROTOCOL))
-    return to_bytes(pickled, protocol, buffer_callback)
+    name = name_in_caller(obj)
+    with collector_paused():  # Until all that is made on the way has been freed.
+        return to_bytes(
+            serialize_whole(obj, name, Route.BYTES, max(protocol, _OLDEST_PROTOCOL)), protocol, buffer_callback
+        )
 
 
 def loads(data: bytes | bytearray | memoryview, buffers: Iterable[Any] | None = None) -> Any:

@@ -1,0 +1,48 @@
+"""Fills a worker's largest batches by writing past the caches, which takes about half the time.
+
+The C half is built where there is a compiler for x86-64. Elsewhere torch and NumPy stack the same bytes.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torchferry._collate import allocation
+
+try:
+    from torchferry._collate._uncached import copy
+except ImportError:
+    IS_BUILT = False
+else:
+    IS_BUILT = True
+
+#: A smaller batch may still be in the cache when the training process reads it.
+_SMALLEST_BATCH = 16 * 2**20
+#: Below this, a call for each sample costs more than it saves.
+_SMALLEST_SAMPLE = 32 * 1024
+
+
+def pays(sample_size: int, count: int) -> bool:
+    in_worker = allocation.shared_allocator is not None
+    return IS_BUILT and in_worker and sample_size >= _SMALLEST_SAMPLE and sample_size * count >= _SMALLEST_BATCH
+
+
+def tensor_addresses(tensors: Sequence[torch.Tensor]) -> list[int] | None:
+    """Where each one's values lie, in order and as they read. None if some do not, or the shapes differ."""
+    shape = tensors[0].shape
+    for each in tensors:
+        if each.shape != shape or not each.is_contiguous() or each.is_conj() or each.is_neg() or not each.data_ptr():
+            return None
+    return [each.data_ptr() for each in tensors]
+
+
+def array_addresses(arrays: Sequence[Any]) -> list[int] | None:
+    return [array.ctypes.data for array in arrays] if all(array.flags.c_contiguous for array in arrays) else None
+
+
+def fill(batch: torch.Tensor, addresses: Sequence[int]) -> None:
+    """Copy one row of a contiguous batch from each address."""
+    start, size = batch.data_ptr(), batch.nbytes // len(addresses)
+    for row, address in enumerate(addresses):
+        copy(start + row * size, address, size)

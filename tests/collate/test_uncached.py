@@ -1,0 +1,47 @@
+"""Batches that are written past the caches hold the same bytes as any other."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.data import default_collate
+
+import torchferry
+from torchferry._collate import uncached
+
+SIDE = 1501  # Odd, so that rows start anywhere in a cache line.
+
+
+@pytest.mark.skipif(not uncached.IS_BUILT, reason="needs a compiler for x86-64")
+@given(st.integers(0, 70), st.integers(0, 70), st.integers(0, 3000))
+def test_a_copy_changes_its_target_and_nothing_else(target_start, source_start, size):
+    source = np.random.default_rng(0).integers(1, 256, 3100, np.uint8)
+    target, expected = np.zeros((2, 3100), np.uint8)
+    expected[target_start : target_start + size] = source[source_start : source_start + size]
+    uncached.copy(target.ctypes.data + target_start, source.ctypes.data + source_start, size)
+    assert np.array_equal(target, expected)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.rand(SIDE, SIDE),
+        lambda: torch.rand(SIDE + 1, SIDE)[1:],
+        lambda: torch.rand(SIDE, SIDE).t(),
+        lambda: torch.rand(2, SIDE, SIDE).bfloat16(),
+        lambda: torch.rand(SIDE, SIDE, dtype=torch.complex64).conj(),
+        lambda: torch.rand(SIDE, SIDE).numpy(),
+        lambda: torch.rand(SIDE, SIDE).numpy().T,
+    ],
+)
+def test_a_huge_batch_is_what_torch_stacks(make):
+    samples = [make() for _ in range(3)]
+    [batch] = torchferry.DataLoader(samples, 3, num_workers=1, multiprocessing_context="fork")
+    assert torch.equal(batch, default_collate(samples))
+
+
+def test_huge_samples_of_one_size_and_two_shapes_are_refused():
+    samples = [torch.zeros(SIDE, 2 * SIDE), torch.zeros(2 * SIDE, SIDE)]
+    with pytest.raises(RuntimeError, match=r"1501, 3002"):
+        list(torchferry.DataLoader(samples, 2, num_workers=1, multiprocessing_context="fork"))
