@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from torchferry._errors import TransferError
+from torchferry._torch_private import MODULE_TABLES
 from torchferry._transfer.code.changes import is_users
 from torchferry._transfer.journey import Route
 from torchferry._transfer.pickler import Pickled, Pickler, serialize
@@ -32,7 +33,6 @@ _MOST_OBJECTS = 30_000
 _ATOMS = (bool, int, float, str, bytes, type(None))
 _HOLDERS = (torch.nn.Module, argparse.Namespace, types.SimpleNamespace)
 _NOT_STATE = (type, types.FunctionType, types.MethodType, types.ModuleType)
-_MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 #: In place of a key: all the members of a list or a set.
 _ALL = Ellipsis
 #: In place of a value: the key was removed, as when a module's `None` attribute becomes a layer.
@@ -70,7 +70,7 @@ class Change:
     value: Any
 
     def __str__(self) -> str:
-        steps = [step for step in (*self.path[1:], self.key) if step is not _ALL and step not in _MODULE_TABLES]
+        steps = [step for step in (*self.path[1:], self.key) if step is not _ALL and step not in MODULE_TABLES]
         return "self" + "".join(f".{step}" if str(step).isidentifier() else f"[{step!r}]" for step in steps)
 
     def apply(self, target: Any) -> None:

@@ -16,6 +16,9 @@ from torch.utils.data._utils import worker as _worker
 
 from torchferry._errors import warn
 
+#: nn.Module keeps in these tables what users reach as attributes.
+MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+
 # Storages
 
 #: Whether a storage can be given other memory in place, so that all its views follow.

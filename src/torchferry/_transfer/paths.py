@@ -13,6 +13,7 @@ import types
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+from torchferry._torch_private import MODULE_TABLES
 from torchferry._transfer.code.overlay import Assignment
 
 #: id of an object -> (the object, what it was reduced to)
@@ -21,8 +22,6 @@ Step = tuple[str, Any]
 
 _CONTAINERS = (dict, list, tuple, set, frozenset)
 _ATOMS = (str, bytes, int, float, bool, type(None))
-#: nn.Module keeps in these tables what users reach as attributes.
-_MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 #: Steps shown at each end of a very long path.
 _ENDS = 12
 
@@ -62,7 +61,7 @@ def _own_names(obj: Any) -> Iterator[Step]:
             yield f".{name}", object.__getattribute__(obj, name)
     with contextlib.suppress(AttributeError):
         for name, value in object.__getattribute__(obj, "__dict__").items():
-            if name in _MODULE_TABLES and isinstance(value, dict):
+            if name in MODULE_TABLES and isinstance(value, dict):
                 yield from ((_attribute(key), member) for key, member in value.items())
             else:
                 yield _attribute(str(name)), value

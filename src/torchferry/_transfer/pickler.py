@@ -17,11 +17,14 @@ import cloudpickle
 import numpy as np
 import torch
 import torch.multiprocessing.reductions
+import xxhash
 
+from torchferry import _platform
 from torchferry._errors import TransferError, repaired
 from torchferry._transfer import paths, registry
 from torchferry._transfer.code.definitions import Definitions, reduce_method
 from torchferry._transfer.code.functions import reduce_code
+from torchferry._transfer.code.overlay import Trials
 from torchferry._transfer.journey import CannotTravel, Journey, Route
 from torchferry._transfer.left_behind import LeftBehind, Problem, explain, problem_of
 from torchferry._transfer.memory import cargo
@@ -84,7 +87,7 @@ class Pickler(pickle.Pickler):
         self.file = io.BytesIO()
         super().__init__(self.file, protocol)
         self.journey, self.cargo = journey, cargo.Cargo()
-        self.definitions = Definitions(journey.route, can_travel if with_globals else None)
+        self.definitions = Definitions(journey.route, Trials(can_travel, _digest) if with_globals else None)
         self.reductions: dict[int, tuple[Any, Any]] = {}
         self.failures: list[tuple[Any, Exception]] = []
         self._protocol, self._refused = protocol, refused
@@ -309,6 +312,20 @@ def find_problems(obj: Any, name: str, *, with_globals: bool = True) -> list[Pro
 def can_travel(obj: Any) -> bool:
     """Whether a starting child could be given all of an object."""
     return not find_problems(obj, "obj", with_globals=False)
+
+
+def _digest(obj: Any) -> int:
+    """Of what a child would be given. It is only ever compared with another from this process."""
+    try:
+        pickled = serialize(lambda _: obj, {"obj": obj}, Route.LAUNCH, trial=True, with_globals=False)
+    except TransferError:  # Sending it will say why.
+        return 0
+    pickled.journey.cleanup.close()
+    digest = xxhash.xxh3_64(pickled.graph)
+    tensor_blocks, array_blocks, _ = pickled.cargo.cut(trim=False)
+    for block in tensor_blocks + array_blocks:
+        digest.update(_platform.buffer_at(block.address, block.size) if block.size else b"")
+    return digest.intdigest()
 
 
 def can_carry(state: Any, name: str) -> bool:

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 
 from torchferry._errors import is_library_file
-from torchferry._transfer.code.script import MAIN_NAMES, Script, running_frames
+from torchferry._transfer.code.progress import Progress
+from torchferry._transfer.code.script import MAIN_NAMES, Script
 from torchferry._transfer.code.source import Change, Source, read_source
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
@@ -29,7 +30,9 @@ class Writer(NamedTuple):
     in_script: bool
     lazy: bool
     #: The guard leads to it by calls, or it is running. Other functions may or may not have run.
-    has_run: bool
+    is_called: bool
+    #: The program has not got there yet, as with the evaluation that follows a launch.
+    is_ahead: bool
 
 
 def _file_of(module: object) -> str | None:
@@ -60,23 +63,6 @@ def _users_modules() -> list[tuple[types.ModuleType, Source]]:
     return _user_modules[1]
 
 
-@functools.lru_cache(maxsize=16)  # A pool asks for each of its tasks.
-def _functions_that_ran(sources: tuple[Source, ...], running: frozenset[str]) -> set[str | None]:
-    reached: set[str | None] = {None, *running}
-    entry_points = {name for source in sources for name in source.entry_points}
-    calls: dict[str | None, set[str]] = defaultdict(set)
-    for source in sources:
-        for caller, called in source.calls.items():
-            if caller is not None or source is sources[0]:  # Another module's guard has not run.
-                calls[caller] |= called
-    pending = list(reached)
-    while pending:
-        new = calls[pending.pop()] - reached - entry_points
-        reached |= new
-        pending += new
-    return reached
-
-
 class Changes:
     def __init__(self, script: Script) -> None:
         self._main = sys.modules["__main__"]
@@ -85,16 +71,18 @@ class Changes:
         self._rebinding: dict[tuple[int, str], list[Writer]] = defaultdict(list)
         self._writing: dict[int, list[Writer]] = defaultdict(list)
         self.set_by_script: list[tuple[types.ModuleType, str]] = []
-        namespaces = {id(vars(module)) for module, _ in modules}
-        running = frozenset(frame.f_code.co_name for frame in running_frames() if id(frame.f_globals) in namespaces)
-        ran = _functions_that_ran(tuple(source for _, source in modules), running)
+        progress = Progress({id(vars(module)): source for module, source in modules})
         for module, source in modules:
             for change in source.changes:
                 if change.function or module is self._main:
-                    function = (id(vars(module)), change.function) if change.function else None
-                    self._resolve(
-                        module, change, Writer(function, module is self._main, change.lazy, change.function in ran)
+                    writer = Writer(
+                        (id(vars(module)), change.function) if change.function else None,
+                        in_script=module is self._main,
+                        lazy=change.lazy,
+                        is_called=progress.is_called(change.function),
+                        is_ahead=progress.is_ahead(source, change.function, change.line),
                     )
+                    self._resolve(module, change, writer)
 
     def _resolve(self, module: types.ModuleType, change: Change, writer: Writer) -> None:
         owner: Any = module
@@ -103,7 +91,8 @@ class Changes:
                 break
             if position == len(change.names) and not change.inside:
                 self._rebinding[id(owner), name].append(writer)
-                if isinstance(owner, types.ModuleType) and owner is not module and writer.in_script and writer.has_run:
+                is_other_module = isinstance(owner, types.ModuleType) and owner is not module
+                if is_other_module and writer.in_script and writer.is_called:
                     self.set_by_script.append((owner, name))
                 return
             if name not in vars(owner):

@@ -21,7 +21,6 @@ from torchferry._transfer.code.modules import Origin, origin_of
 from torchferry._transfer.code.script import Script, current_script
 from torchferry._transfer.journey import CannotTravel, Route
 
-_HEAP_TYPE = 1 << 9
 _UNNAMED_TYPES = {value: name for name, value in vars(types).items() if type(value) is type}
 _LRU_CACHE = type(functools.lru_cache(len))
 
@@ -57,9 +56,9 @@ def _fill_module(module: types.ModuleType, namespace: dict[str, Any]) -> None:
 class Definitions:
     """Reduces the definitions of one pickle. Each method returns a reduction, or NotImplemented for pickle's own."""
 
-    def __init__(self, route: Route, can_travel: Callable[[Any], bool] | None) -> None:
-        """Without `can_travel`, no globals are laid over the receiver's."""
-        self._route, self._can_travel = route, can_travel
+    def __init__(self, route: Route, trials: overlay.Trials | None) -> None:
+        """Without `trials`, no globals are laid over the receiver's."""
+        self._route, self._trials = route, trials
         self._to_live_namespaces = route in (Route.LAUNCH, Route.MESSAGE)
         self._sender = os.getpid() if route is Route.MESSAGE else None
         self._functions = Functions()
@@ -75,11 +74,11 @@ class Definitions:
 
     @functools.cached_property
     def globals(self) -> overlay.Overlay:
-        assert self._can_travel is not None
-        return overlay.Overlay(self.script, self._can_travel, at_launch=self._route is Route.LAUNCH)
+        assert self._trials is not None
+        return overlay.Overlay(self.script, self._trials, at_launch=self._route is Route.LAUNCH)
 
     def _needs(self, definition: Any) -> list[overlay.Assignment]:
-        return self.globals.needed_by(definition) if self._can_travel and self._to_live_namespaces else []
+        return self.globals.needed_by(definition) if self._trials and self._to_live_namespaces else []
 
     def _script_defines(self, obj: Any, qualname: str) -> bool:
         """Whether the receiver's `__main__` has this object under this name."""
@@ -133,7 +132,7 @@ class Definitions:
             return getattr, (types, _UNNAMED_TYPES[cls])
         if (by_name := self._by_name(cls, cls.__qualname__)) is not None:
             return by_name
-        if not cls.__flags__ & _HEAP_TYPE:
+        if not cls.__flags__ & overlay.HEAP_TYPE:
             raise CannotTravel("it is a built-in class that has no importable name")
         if self._route in (Route.REPLY, Route.RESULT) and classes.parent_has(cls):
             return classes.reduce_to_token(cls)

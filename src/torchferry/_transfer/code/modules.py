@@ -12,7 +12,7 @@ from typing import Any
 
 from torchferry._transfer.code.script import MAIN_NAMES
 
-_PLAIN = (bool, int, float, str, bytes, type(None))
+PLAIN = (bool, int, float, str, bytes, type(None))
 
 
 class Origin(enum.Enum):
@@ -66,7 +66,7 @@ def reduce_from_path(module: types.ModuleType) -> tuple[Any, ...]:
     """Send the source, since the file may be gone by the time that a child wants it."""
     path = module.__file__ or ""
     parent = module.__name__.rpartition(".")[0]
-    values = {name: value for name, value in vars(module).items() if type(value) in _PLAIN and name[:2] != "__"}
+    values = {name: value for name, value in vars(module).items() if type(value) in PLAIN and name[:2] != "__"}
     search = list(module.__path__) if hasattr(module, "__path__") else None
     return _load, (sys.modules.get(parent), module.__name__, path, search, "".join(linecache.getlines(path)), values)
 

@@ -12,22 +12,33 @@ import multiprocessing
 import os
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from torchferry._errors import repaired
+from torchferry._torch_private import storage_identity
 from torchferry._transfer.code.changes import Changes, Writer, is_users
+from torchferry._transfer.code.modules import PLAIN
 from torchferry._transfer.code.reach import definitions_behind, tensors_behind
 from torchferry._transfer.code.script import Script
 from torchferry._transfer.memory.sharing import is_shared_on_purpose
 
-_PLAIN = (bool, int, float, str, bytes, type(None))
-_HEAP_TYPE = 1 << 9
+#: The flag of a class that is not built in.
+HEAP_TYPE = 1 << 9
 
 #: Functions that went to a child as it started, such as a pool's initializer. What they assign is the child's own.
 _launched: set[tuple[int, str]] = set()
+#: In a pool's worker: the revision of each global that a task has brought.
+_revisions: dict[tuple[int, str], Hashable] = {}
+
+
+class Trials(NamedTuple):
+    """What the pickler can find out about a value without sending it."""
+
+    can_travel: Callable[[Any], bool]
+    digest: Callable[[Any], int]
 
 
 class Assignment(NamedTuple):
@@ -39,6 +50,8 @@ class Assignment(NamedTuple):
     in_place: bool = False
     #: Tensors of the value that nobody asked to share. A child whose import made tensors of its own copies them.
     unshared: tuple[torch.Tensor, ...] = ()
+    #: With a task: differs once the sender has changed the value. Until then the child goes on with what it made of it.
+    revision: Hashable = None
 
     @property
     def step(self) -> str:
@@ -47,7 +60,7 @@ class Assignment(NamedTuple):
 
 def _fill(target: Any, source: Any) -> bool:
     cls = type(target)
-    built_in = next(base for base in cls.__mro__ if not base.__flags__ & _HEAP_TYPE)
+    built_in = next(base for base in cls.__mro__ if not base.__flags__ & HEAP_TYPE)
     if cls is not type(source) or built_in not in (object, types.SimpleNamespace, dict, list, set):
         return False
     if getattr(cls, "__slots__", ()) or hasattr(cls, "__del__"):  # The source's end would close what it handed over.
@@ -64,22 +77,39 @@ def _fill(target: Any, source: Any) -> bool:
     return True
 
 
+def _make_private(tensors: tuple[torch.Tensor, ...], copies: dict[int, torch.UntypedStorage]) -> None:
+    """Views of one storage stay views of its one copy."""
+    for tensor in tensors:
+        storage = tensor.untyped_storage()
+        if (identity := storage_identity(storage)) not in copies:
+            copy = storage.clone()
+            copies[identity] = copies[storage_identity(copy)] = copy
+        view = torch.empty(0, dtype=tensor.dtype, device="cpu")
+        tensor.data = view.set_(copies[identity], tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
 def apply(assignments: list[Assignment], sender: int | None = None) -> None:
     """A process that is not the sender's child only takes the names that it lacks."""
     overwrite = sender is None or sender == getattr(multiprocessing.parent_process(), "pid", None)
-    for owner, name, value, in_place, unshared in assignments:
+    copies: dict[int, torch.UntypedStorage] = {}
+    # Held to the end, so that no copy is given the identity of a storage that was freed.
+    originals = [tensor.untyped_storage() for assignment in assignments for tensor in assignment.unshared]
+    for owner, name, value, in_place, unshared, revision in assignments:
         namespace = owner if isinstance(owner, dict) else vars(owner)
         if name in namespace and (not overwrite or namespace[name] is value):
             continue
+        if revision is not None and name in namespace and _revisions.get((id(owner), name)) == revision:
+            continue
+        _revisions[id(owner), name] = revision
         if unshared and tensors_behind(namespace.get(name)):
-            for tensor in unshared:
-                tensor.data = tensor.data.clone()
+            _make_private(unshared, copies)
         if in_place and name in namespace and _fill(namespace[name], value):
             continue
         if isinstance(owner, dict):
             owner[name] = value
         else:
             setattr(owner, name, value)
+    originals.clear()
 
 
 @functools.lru_cache(maxsize=8192)
@@ -106,8 +136,9 @@ def _name_to_call(function: types.FunctionType) -> str | None:
 class Overlay:
     """Finds the assignments for one pickle. Each is given out once."""
 
-    def __init__(self, script: Script, can_travel: Callable[[Any], bool], *, at_launch: bool) -> None:
-        self._script, self._can_travel, self._at_launch = script, can_travel, at_launch
+    def __init__(self, script: Script, trials: Trials, *, at_launch: bool) -> None:
+        self._script, self._at_launch = script, at_launch
+        self._can_travel, self._digest = trials
         self._changes = Changes(script)
         self._main = sys.modules["__main__"]
         self._visited: dict[int, Any] = {}
@@ -128,7 +159,7 @@ class Overlay:
         return [
             Assignment(module, name, vars(module)[name])
             for module, name in self._changes.set_by_script
-            if type(vars(module).get(name, ...)) in _PLAIN
+            if type(vars(module).get(name, ...)) in PLAIN
         ]
 
     def needed_by(self, definition: Any) -> list[Assignment]:
@@ -150,13 +181,21 @@ class Overlay:
             assignments += self._take_companions()
         assignments += self._take_companions()
         self.fills += [assignment for assignment in assignments if assignment.in_place]
-        return [assignment._replace(unshared=self._unshared(assignment.value)) for assignment in assignments]
+        assignments = [assignment._replace(unshared=self._unshared(assignment.value)) for assignment in assignments]
+        return assignments if self._at_launch else self._with_revisions(assignments)
+
+    def _with_revisions(self, assignments: list[Assignment]) -> list[Assignment]:
+        """Those that hold tensors have one revision, so that a model is never replaced without its optimizer."""
+        own = {id(found.value): (id(found.value), self._digest(found.value)) for found in assignments}
+        tied = {id(found.value): own[id(found.value)] for found in assignments if tensors_behind(found.value)}
+        revisions = own | dict.fromkeys(tied, tuple(tied.values()))
+        return [found._replace(revision=revisions[id(found.value)]) for found in assignments]
 
     def _take_companions(self) -> list[Assignment]:
         """Unchanged globals that hold a tensor which is being sent."""
         if not self._sent_tensors:
             return []
-        for _, _, value, _, _ in self._unchanged:
+        for _, _, value, *_ in self._unchanged:
             if id(value) not in self._held:
                 self._held[id(value)] = tensors_behind(value)
         tied = {key for key, held in self._held.items() if not held.keys().isdisjoint(self._sent_tensors.keys())}
@@ -194,7 +233,8 @@ class Overlay:
             return None
         volatile = self._changes.is_volatile(owner, name, value)
         # Code that travels, and that nothing here is known to have called, is there for the child to run.
-        if not any(writer.has_run or not (volatile or writer.function in self._travelling) for writer in writers):
+        behind = [writer for writer in writers if not writer.is_ahead]
+        if not any(writer.is_called or not (volatile or writer.function in self._travelling) for writer in behind):
             self._unchanged.append(Assignment(owner, name, value, in_place=True))
             return None
         return Assignment(owner, name, value, in_place=not rebinding) if self._can_travel(value) else None
@@ -207,7 +247,7 @@ class Overlay:
         return writer.lazy or (is_called and not writer.in_script)
 
     def _belongs_to_child(self, writer: Writer) -> bool:
-        return not writer.has_run or writer.function in self._travelling or writer.function in _launched
+        return not writer.is_called or writer.function in self._travelling or writer.function in _launched
 
     def _uses(self, definition: Any, pending: list[Any]) -> Iterator[tuple[Any, str, Any]]:
         if id(definition) in self._visited:
@@ -237,7 +277,7 @@ class Overlay:
         if {"globals", "eval"} & set(reads):
             reads = (*reads, *sorted(mentions))
         defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
-        if mutable := {id(value) for value in defaults if type(value) not in _PLAIN}:  # As in `def f(cfg=CONFIG)`.
+        if mutable := {id(value) for value in defaults if type(value) not in PLAIN}:  # As in `def f(cfg=CONFIG)`.
             reads = (*reads, *(name for name, value in namespace.copy().items() if id(value) in mutable))
         uses = [(module, name, namespace[name]) for name in reads if name in namespace]
         # A module imported inside the function is mentioned by its name.

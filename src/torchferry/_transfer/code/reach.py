@@ -1,5 +1,6 @@
 """What lies behind a value, by a bounded walk that calls none of the user's code."""
 
+import collections
 import gc
 import itertools
 import types
@@ -8,25 +9,35 @@ from typing import Any
 
 import torch
 
+from torchferry._torch_private import MODULE_TABLES
 from torchferry._transfer.code.changes import is_users
 
 #: How many objects are looked at behind one value.
 _REACH = 2000
-_ENDS = (types.ModuleType, types.FunctionType, type)
+#: Members of a container past this many wait until all else has been looked at, so that samples hide no optimizer.
+_FIRST_MEMBERS = 64
+
+
+def _members(obj: Any) -> list[Any]:
+    cls = type(obj)
+    if cls in (list, tuple, dict, set):
+        return list(itertools.islice(obj.values() if cls is dict else obj, _REACH))
+    if cls is types.FunctionType:
+        return list(obj.__closure__ or ()) if is_users(obj.__module__) else []
+    return [] if issubclass(cls, types.ModuleType | type) else gc.get_referents(obj)[:_REACH]
 
 
 def _behind(value: Any) -> Iterator[Any]:
-    pending, seen = [value], set()
-    for obj in itertools.islice(pending, _REACH):
-        if id(obj) in seen:
-            continue
-        seen.add(id(obj))
-        yield obj
-        cls, room = type(obj), _REACH - len(pending)
-        if room > 0 and cls in (list, tuple, dict, set):
-            pending += list(itertools.islice(obj.values() if cls is dict else obj, room))
-        elif room > 0 and not issubclass(cls, _ENDS):
-            pending += gc.get_referents(obj)[:room]
+    pending, seen = collections.deque([value]), set[int]()
+    later: collections.deque[Any] = collections.deque()
+    while (pending or later) and len(seen) < _REACH:
+        obj = (pending or later).popleft()
+        if id(obj) not in seen:
+            seen.add(id(obj))
+            yield obj
+            members = _members(obj)
+            pending += members[:_FIRST_MEMBERS]
+            later += members[_FIRST_MEMBERS:] if len(later) < _REACH else ()
 
 
 def definitions_behind(value: Any) -> Iterator[Any]:
@@ -37,7 +48,7 @@ def definitions_behind(value: Any) -> Iterator[Any]:
 
 
 def tensors_behind(value: Any) -> dict[int, torch.Tensor]:
-    """Tensors by their ids. Those of a model are all found, however large it is."""
+    """Tensors by their ids. Those of a model or an optimizer are all found, however large it is."""
     found: dict[int, torch.Tensor] = {}
     pending, seen = list(_behind(value)), set()
     for obj in pending:
@@ -45,6 +56,8 @@ def tensors_behind(value: Any) -> dict[int, torch.Tensor]:
             found[id(obj)] = obj
         elif issubclass(type(obj), torch.nn.Module) and id(obj) not in seen:
             seen.add(id(obj))
-            tables = (vars(obj).get(name, {}) for name in ("_parameters", "_buffers", "_modules"))
+            tables = (vars(obj).get(name, {}) for name in MODULE_TABLES)
             pending += [member for table in tables for _, member in table.items()]
+        elif issubclass(type(obj), torch.optim.Optimizer):
+            pending += [parameter for group in vars(obj).get("param_groups", ()) for parameter in group["params"]]
     return found

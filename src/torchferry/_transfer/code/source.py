@@ -21,6 +21,8 @@ _VOLATILE = re.compile(r"rng|rand|seed|generator|pid|time|clock|counter|now|uuid
 _LAUNCHERS = {"spawn", "start_processes", "Process", "Pool", "ProcessPoolExecutor"}
 _PROCESS_TESTS = {"current_process", "parent_process"}
 
+_LOOPS = (ast.For, ast.AsyncFor, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 
@@ -33,6 +35,22 @@ class Change(NamedTuple):
     function: str | None
     #: It only fills in a value that is missing, from nothing that a caller passed.
     lazy: bool
+    line: int
+
+
+class Call(NamedTuple):
+    #: None for code directly under the guard.
+    caller: str | None
+    name: str
+    line: int
+
+
+class Span(NamedTuple):
+    """When a function stands on one of the `entered` lines, it may already have run those up to `last`."""
+
+    entered: range
+    last: int
+    repeats: bool
 
 
 @dataclasses.dataclass(eq=False)
@@ -43,8 +61,8 @@ class Source:
     #: Bound to a generator, a pid, a clock or the like.
     volatile_names: set[str] = dataclasses.field(default_factory=set)
     changes: list[Change] = dataclasses.field(default_factory=list)
-    #: Function name (None for the guard) -> the names that it calls.
-    calls: dict[str | None, set[str]] = dataclasses.field(default_factory=dict)
+    calls: list[Call] = dataclasses.field(default_factory=list)
+    spans: list[Span] = dataclasses.field(default_factory=list)
     #: Functions that children are started with. A direct call of one is the other branch: `else: train(0)`.
     entry_points: set[str] = dataclasses.field(default_factory=set)
     #: Lines that only the parent runs.
@@ -81,9 +99,24 @@ def _bound_names(node: ast.AST) -> Iterator[str]:
         yield (node.asname or node.name).partition(".")[0]
 
 
+def _spans(tree: ast.AST) -> Iterator[Span]:
+    for node in ast.walk(tree):
+        if not isinstance(node, (ast.stmt, *_LOOPS)):
+            continue
+        first, last = node.lineno, node.end_lineno or node.lineno
+        header_end = max(node.body[0].lineno - 1, first) if hasattr(node, "body") else last
+        if isinstance(node, _LOOPS):
+            yield Span(range(first, last + 1), last, repeats=True)
+        elif isinstance(node, ast.With | ast.AsyncWith):  # Leaving one goes back to its first line.
+            yield Span(range(first, header_end + 1), last, repeats=False)
+        elif header_end > first and not isinstance(node, ast.Match):
+            yield Span(range(first, header_end + 1), header_end, repeats=False)
+
+
 class _Reader:
     def __init__(self) -> None:
         self.source = Source()
+        self._line = 0
         #: Variables and functions that hold the guard's answer, as in `is_main = __name__ == "__main__"`.
         self._guard_aliases: dict[str, bool] = {}
 
@@ -121,6 +154,8 @@ class _Reader:
             self.read_block(block, dataclasses.replace(place, guarded=True))
 
     def read(self, node: ast.AST, place: _Place, value: ast.AST | None = None) -> None:
+        if isinstance(node, ast.stmt):
+            self._line = node.lineno
         if not place.in_class_body:
             for name in _bound_names(node):
                 self._note((name,), False, place, value)
@@ -177,7 +212,7 @@ class _Reader:
             parameters=parameters - {"self", "cls"},
         )
         if name == "__init__" and place.owner:
-            self.source.calls.setdefault(place.owner, set()).add(name)
+            self.source.calls.append(Call(place.owner, name, 0))
         if isinstance(node, ast.Lambda):
             self.read(node.body, inside)
             return
@@ -190,7 +225,7 @@ class _Reader:
     def _read_call(self, node: ast.Call, place: _Place) -> None:
         name = _called_name(node)
         if place.function or place.guarded:
-            self.source.calls.setdefault(place.function, set()).add(name)
+            self.source.calls.append(Call(place.function, name, self._line))
         if name in _LAUNCHERS:
             targets = [*node.args, *(keyword.value for keyword in node.keywords)]
             self.source.entry_points.update(target.id for target in targets if isinstance(target, ast.Name))
@@ -232,7 +267,7 @@ class _Reader:
         if place.function or place.guarded:
             needs_caller = bool(value and _words(value) & place.parameters)
             lazy = bool(place.function and names and names[-1] in place.tested_names and not needs_caller)
-            self.source.changes.append(Change(names, inside, place.function, lazy))
+            self.source.changes.append(Change(names, inside, place.function, lazy, self._line))
         else:
             self.source.early_names.add(names[0])
             if place.child_only:
@@ -241,6 +276,7 @@ class _Reader:
 
 def read_source(text: bytes | str) -> Source:
     """A Change with no names stands for a write into globals()."""
-    reader = _Reader()
-    reader.read_block(ast.parse(text).body, _Place())
+    reader, tree = _Reader(), ast.parse(text)
+    reader.read_block(tree.body, _Place())
+    reader.source.spans += _spans(tree)
     return reader.source
