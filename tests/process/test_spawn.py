@@ -166,3 +166,18 @@ def test_nccl():
 
     count = torch.cuda.device_count()
     assert torchferry.spawn(total, nprocs=count, backend="nccl") == [count] * count
+
+
+def test_a_signal_right_after_the_start_is_not_lost():
+    for _ in range(10):
+        context = torchferry.spawn(lambda _rank: time.sleep(60), join=False)
+        os.kill(context.pids()[0], signal.SIGTERM)
+        with pytest.raises(torch.multiprocessing.ProcessExitedException, match="SIGTERM"):
+            context.join(timeout=30)
+
+
+def test_ending_the_other_ranks_is_logged_as_torch_does(caplog):
+    context = torchferry.spawn(lambda rank: time.sleep(60) if rank else sys.exit(3), nprocs=2, join=False)
+    with pytest.raises(torch.multiprocessing.ProcessExitedException):
+        context.join()
+    assert f"Terminating process {context.pids()[1]} via signal SIGTERM" in caplog.text

@@ -4,6 +4,7 @@ A rank writes its outcome to a file of its own and exits, so it never waits for 
 """
 
 import contextlib
+import logging
 import multiprocessing
 import os
 import pickle
@@ -34,6 +35,9 @@ _SETTLE_SECONDS = 5
 _INTERRUPT_SECONDS = 3
 #: How long a rank is given to act on SIGTERM when another has failed, as in recent torch.
 _TERMINATE_SECONDS = 30
+
+#: torch's own logger and words, which people search their logs for.
+_log = logging.getLogger("torch.multiprocessing.spawn")
 
 
 class _Rank(Child):
@@ -128,13 +132,20 @@ class RankContext(ProcessContext):
 
     def end(self, before_terminate: float, before_kill: float) -> None:
         """End the ranks that do not end by themselves, after so many seconds."""
-        for step, seconds in (("is_alive", before_terminate), ("terminate", before_kill), ("kill", _TERMINATE_SECONDS)):
-            deadline = time.monotonic() + seconds
-            for process in self.processes:
-                getattr(process, step)()
-            for process in self.processes:
-                process.join(max(deadline - time.monotonic(), 0))
+        for process in self._alive_after(before_terminate):
+            _log.warning("Terminating process %s via signal SIGTERM", process.pid)
+            process.terminate()
+        for process in self._alive_after(before_kill):
+            _log.warning("Unable to shutdown process %s via SIGTERM, so it gets SIGKILL", process.pid)
+            process.kill()
+        self._alive_after(_TERMINATE_SECONDS)
         self._close()
+
+    def _alive_after(self, seconds: float) -> list[Any]:
+        deadline = time.monotonic() + seconds
+        for process in self.processes:
+            process.join(max(deadline - time.monotonic(), 0))
+        return [process for process in self.processes if process.is_alive()]
 
 
 def _close_here(cleanup: contextlib.ExitStack, pid: int) -> None:

@@ -99,6 +99,8 @@ class _Server:
         (link, *descriptors), self._descriptors = self._descriptors, []
         pid: int | OSError
         server = os.getpid()
+        # A signal that a child gets at once must wait until it no longer ignores it, as the server does.
+        signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
         try:
             pid = os.fork()
         except OSError as error:
@@ -112,7 +114,9 @@ class _Server:
             _hide(server, self._parent)
             for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
                 finalizer.atexit = False  # What an import made, such as a temporary folder, is the server's to remove.
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)
             return [link, *descriptors[streams:]]
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)
         for fd in descriptors:
             os.close(fd)
         if isinstance(pid, int):
