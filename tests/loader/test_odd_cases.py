@@ -312,3 +312,22 @@ def test_a_subclass_keeps_the_device_that_it_set_first():
             super().__init__(dataset)
 
     assert OnDevice(range(2), "meta").device == "meta"
+
+
+def test_a_subset_class_of_the_users_that_splits_by_rank_is_refused():
+    class Part(torch.utils.data.Dataset):
+        def __init__(self, indices):
+            self.base, self.indices = torch.utils.data.TensorDataset(torch.arange(16)), list(indices)
+
+        def __len__(self):
+            return len(self.indices)
+
+        def __getitem__(self, index):
+            return self.base[self.indices[index]]
+
+    def load(rank):
+        with pytest.raises(ValueError, match="already split by rank"):
+            list(torchferry.DataLoader(Part(range(rank, 16, 2)), 2, distributed=True))
+        return len(list(torchferry.DataLoader(Part(range(0, 16, 2)), 2, distributed=True)))
+
+    assert torchferry.spawn(load, nprocs=2, backend="gloo") == [2, 2]

@@ -1,8 +1,11 @@
 """What a batch is when it arrives, and that nothing ever overwrites it."""
 
 import collections
+import concurrent.futures
 import dataclasses
 import multiprocessing
+import os
+import sys
 
 import numpy as np
 import pytest
@@ -114,3 +117,21 @@ def test_a_class_that_is_made_in_the_worker_arrives_by_value():
 def test_a_batch_that_cannot_be_sent_is_an_error_with_its_path():
     with pytest.raises(torchferry.TransferError, match=r"batch\['rows'\]"):
         from_worker(lambda: {"rows": (row for row in "ab")})
+
+
+def test_a_workers_threads_and_forks_collate_in_memory_of_their_own():
+    def stack(value):
+        return default_collate([torch.full((WIDTH,), float(value))] * 2)
+
+    def make():
+        sys.setswitchinterval(1e-6)
+        with concurrent.futures.ThreadPoolExecutor(4) as threads:
+            stacks = list(threads.map(stack, range(200)))
+        if (child := os.fork()) == 0:
+            try:
+                os._exit(int(stack(7).max()))
+            finally:
+                os._exit(1)
+        return [int(each.max()) for each in stacks], os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    assert from_worker(make) == (list(range(200)), 7)

@@ -3,6 +3,7 @@
 import copy
 import functools
 import socket
+import traceback
 
 import pytest
 import torch
@@ -137,3 +138,11 @@ def test_a_connection_is_shared_only_on_purpose():
         with pytest.warns(TorchferryWarning, match="mix their traffic"):
             torchferry.spawn(lambda _rank, client, given: use(client, given), (Holder(connection=connection), theirs))
         assert ours.recv(99) == b"given"
+
+
+def test_the_error_from_a_worker_names_its_kind_once_and_then_the_path():
+    collate = lambda _, rows=(row for row in range(3)): next(rows)  # noqa: E731
+    loader = torchferry.DataLoader([0], collate_fn=collate, num_workers=1, multiprocessing_context="spawn")
+    with pytest.warns(torchferry.TorchferryWarning), pytest.raises(torchferry.TransferError) as caught:
+        list(loader)
+    assert "collate_fn" in "".join(traceback.format_exception(caught.value)).rpartition("TransferError")[2]

@@ -87,13 +87,15 @@ def fingerprint(dataset: Any, depth: int = 4) -> list[Any]:
     if type(dataset).__module__.startswith("datasets.") and "_data" in held:  # Hugging Face's
         tables = (held["_data"], held.get("_indices"))
         return [[table.slice(0, _PROBES).to_pydict() for table in tables if table is not None]]
-    marks = []
+    marks: list[Any] = []
+    sources: list[Any] = []
     for _, value in sorted(held.items()):
         if _is_sequence(value):
             marks += [_probe(value)] if len(value) == len(dataset) else []
         elif issubclass(type(value), torch.utils.data.Dataset) and hasattr(type(value), "__len__"):
-            marks += fingerprint(value, depth - 1)
-    return marks
+            (marks if len(value) == len(dataset) else sources).extend(fingerprint(value, depth - 1))
+    # A dataset that picks from another is told apart by what it picks, though the other is the same.
+    return [(mark, sources) for mark in marks] if marks and sources else marks + sources
 
 
 def fingerprint_digests(dataset: Any) -> list[str]:

@@ -6,6 +6,7 @@ import sys
 import textwrap
 from typing import Any
 
+from torchferry._errors import TransferError
 from torchferry._process.failures import Failure
 from torchferry._process.ranks import signal_name
 
@@ -32,7 +33,9 @@ def describe_samples(indices: bytes, is_stream: bool) -> str:
 
 def raised_in_worker(failure: Failure, worker_id: int, samples: str) -> BaseException:
     error = failure.rebuild()
-    note = f"Caught {type(error).__name__} in DataLoader worker process {worker_id}, while it was loading {samples}."
+    # Ours ends with its remedy, and a second mention of its name would read as a second error.
+    opening = "This happened" if isinstance(error, TransferError) else f"Caught {type(error).__name__}"
+    note = f"{opening} in DataLoader worker process {worker_id}, while it was loading {samples}."
     vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
     if sys.version_info < (3, 11) and error.__cause__ is None:
         cause = WorkerError(note)

@@ -5,6 +5,8 @@ ones ride in the body and are copied out. A body that would fill the socket goes
 """
 
 import ctypes
+import os
+import threading
 from typing import Any
 
 import numpy as np
@@ -26,6 +28,7 @@ class Packer:
     def __init__(self, supply: SlabSupply) -> None:
         self._supply = supply
         self._has_slabs = _platform.CAN_PASS_DESCRIPTORS
+        self._owner = os.getpid(), threading.get_ident()
 
     def serve_allocations(self) -> None:
         """Have collate functions, ours and others', build their large tensors straight in slabs."""
@@ -34,6 +37,8 @@ class Packer:
             allocation.shared_allocator = self._tensor
 
     def _tensor(self, count: int, dtype: torch.dtype) -> torch.Tensor:
+        if (os.getpid(), threading.get_ident()) != self._owner:  # The worker's threads and forks must not lease slabs.
+            return torch.empty(count, dtype=dtype, device="cpu")
         return torch.frombuffer(self._supply.lease(count * dtype.itemsize)[1], dtype=dtype)
 
     def _storage(self, size: int) -> torch.UntypedStorage:
