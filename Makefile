@@ -19,10 +19,11 @@ test-stack: $(VENV)/frameworks.stamp
 test-install: $(VENV)/dev.stamp
 	$(BIN)/pytest -q -m slow tests/stack -k empty_environment
 
-# The tests on Python 3.10 with torch 2.2, and on Python 3.14 with torch 2.10. Needs micromamba.
+# The tests on Python 3.10 with torch 2.2, on Python 3.14 with torch 2.10, and with torch 2.14. Needs micromamba.
 test-versions:
 	scripts/test-versions oldest
 	scripts/test-versions newest
+	scripts/test-versions latest-torch
 
 lint: $(VENV)/frameworks.stamp
 	$(BIN)/ruff check .
@@ -37,7 +38,7 @@ bench: $(VENV)/frameworks.stamp $(VENV)/bench.stamp
 	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m benchmarks
 
-$(VENV)/dev.stamp: pyproject.toml requirements/dev.txt
+$(VENV)/dev.stamp: pyproject.toml setup.py requirements/dev.txt src/torchferry/_collate/_uncached.c
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL)
 	$(INSTALL) --editable . --requirement requirements/dev.txt

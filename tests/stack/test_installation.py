@@ -32,7 +32,7 @@ def clone(folder):
     """A repository with the package as it is in the working tree."""
     clone = folder / "clone"
     shutil.copytree(ROOT / "src", clone / "src", ignore=shutil.ignore_patterns("__pycache__", "*.so", "*.egg-info"))
-    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, clone)
     for step in ("init", "add .", "-c user.name=test -c user.email=test@localhost commit --no-gpg-sign -m All"):
         succeed(["git", *step.split()], cwd=clone)
