@@ -51,9 +51,7 @@ def pytest_runtest_setup(item):
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call():
     # PyG reads this variable as it is imported, so a new value would start a new fork server for every test.
-    os.environ.pop("PYTEST_CURRENT_TEST", None)
+    os.environ["PYTEST_CURRENT_TEST"] = "any"
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_fixture_setup():
-    os.environ.pop("PYTEST_CURRENT_TEST", None)
+pytest_fixture_setup = pytest_pyfunc_call

@@ -197,15 +197,16 @@ def test_a_graph_module_keeps_hooks_local_functions_operators_and_its_length():
     assert in_child(use) == (-2002, module.code, True)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.3", reason="its check reads fake tensors, which no pickle keeps")
 def test_the_module_of_an_exported_program_runs_and_checks_its_inputs():
     module, x = torch.export.export(nn.Linear(2, 1), (torch.ones(2),)).module(), torch.ones(2)
 
     def use():
-        with pytest.raises((AssertionError, RuntimeError), match=r"Guard failed|Expected input"):
+        with pytest.raises((AssertionError, RuntimeError)) as refusal:
             module(torch.ones(3))
-        return module(x).item()
+        return str(refusal.value), module(x).item()
 
-    assert in_child(use) == module(x).item()
+    assert in_child(use) == use()
 
 
 def test_compiled_things_stay_compiled_with_their_options():

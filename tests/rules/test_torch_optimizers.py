@@ -29,6 +29,7 @@ def parameters():
 def test_every_scheduler_drives_its_optimizer_without_a_warning():
     def rates(pairs):
         warnings.simplefilter("error")
+        warnings.filterwarnings("ignore", "The epoch parameter")  # Torch 2.2's SequentialLR warns about its own call.
         found = []
         for optimizer, scheduler in pairs * 4:
             optimizer.step()

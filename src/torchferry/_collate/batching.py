@@ -3,6 +3,7 @@
 Torch's rules are tried first and in torch's order, so the extensions only ever replace an error.
 """
 
+import collections
 import copy
 import dataclasses
 import functools
@@ -10,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, MutableMapping, Mutable
 from typing import Any
 
 import torch
+from torch.utils.data import default_collate
 
 from torchferry._collate.refusals import ATTRIBUTE, ITEM, Path, Refusal, is_graph
 from torchferry._collate.stacking import stack_arrays, stack_tensors
@@ -109,9 +111,13 @@ def _collate_unregistered(values: Sequence[Any], path: Path) -> Any:
     return _with_gaps(values, path) if any(value is None for value in values) else list(values)
 
 
+#: Torch 2.2 makes a batch's container by calling its class, and later releases copy the first sample's.
+_COPIES_CONTAINERS = type(default_collate([collections.defaultdict(list)])) is collections.defaultdict
+
+
 def _mapping_like(model: Any, fields: dict[Any, Any]) -> Any:
     try:
-        if not isinstance(model, MutableMapping):
+        if not (_COPIES_CONTAINERS and isinstance(model, MutableMapping)):
             return type(model)(fields)
         batch = copy.copy(model)  # Keeps what else the mapping carries, such as a default factory.
         batch.update(fields)
@@ -122,7 +128,7 @@ def _mapping_like(model: Any, fields: dict[Any, Any]) -> Any:
 
 def _sequence_like(model: Any, items: list[Any]) -> Any:
     try:
-        if not isinstance(model, MutableSequence):
+        if not (_COPIES_CONTAINERS and isinstance(model, MutableSequence)):
             return type(model)(items)
         batch = copy.copy(model)
         for at, item in enumerate(items):

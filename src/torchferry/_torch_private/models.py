@@ -102,8 +102,8 @@ def compiler_options(compiler: Any) -> dict[str, Any]:
     hooks = getattr(compiler, "_hooks", None)
     options = {
         "backend": layers[-1],
-        "nopython": getattr(compiler, "fullgraph", None),
-        "dynamic": getattr(compiler, "_dynamic", None),
+        "nopython": getattr(compiler, "fullgraph", getattr(compiler, "nopython", None)),
+        "dynamic": getattr(compiler, "_dynamic", getattr(compiler, "dynamic", None)),
         "error_on_graph_break": getattr(compiler, "error_on_graph_break", None),
         "guard_filter_fn": getattr(hooks, "guard_filter_fn", None),
         "guard_fail_fn": getattr(hooks, "guard_fail_fn", None),
