@@ -84,6 +84,7 @@ def test_the_golden_graphs_are_read_and_batched():
 
 
 @pytest.mark.frameworks
+@pytest.mark.skipif(not hasattr(torch, "uint32"), reason="the checksums have a dtype that this torch lacks")
 def test_the_safetensors_library_reads_the_columns(path):
     from safetensors import safe_open
 

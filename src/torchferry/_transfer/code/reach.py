@@ -16,6 +16,8 @@ from torchferry._transfer.code.changes import is_users
 _REACH = 2000
 #: Members of a container past this many wait until all else has been looked at, so that samples hide no optimizer.
 _FIRST_MEMBERS = 64
+#: These lead to whole namespaces, of which the value uses little or nothing.
+_ENDS = (types.ModuleType, type, types.FrameType)
 
 
 def _members(obj: Any) -> list[Any]:
@@ -24,7 +26,7 @@ def _members(obj: Any) -> list[Any]:
         return list(itertools.islice(obj.values() if cls is dict else obj, _REACH))
     if cls is types.FunctionType:
         return list(obj.__closure__ or ()) if is_users(obj.__module__) else []
-    return [] if issubclass(cls, types.ModuleType | type) else gc.get_referents(obj)[:_REACH]
+    return [] if issubclass(cls, _ENDS) else gc.get_referents(obj)[:_REACH]
 
 
 def _behind(value: Any) -> Iterator[Any]:
