@@ -68,7 +68,8 @@ def link_dependencies(home):
             waiting += requirements_of(name)
             distribution = metadata.distribution(name)
             for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
-                if not (packages / top).exists():
+                # conda's builds list files of their source that they do not install.
+                if distribution.locate_file(top).exists() and not (packages / top).exists():
                     (packages / top).symlink_to(distribution.locate_file(top))
 
 
