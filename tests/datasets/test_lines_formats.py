@@ -117,7 +117,11 @@ def test_text_keeps_its_spaces_and_stray_carriage_returns(save):
     assert list(LineDataset(save(b"  a\rb \t\nc\x0cd\n"), parse=str)) == ["  a\rb \t", "c\x0cd"]
 
 
-@pytest.mark.parametrize("content", [b"", b"\n \n", codecs.BOM_UTF16, gzip.compress(b""), zstandard.compress(b"")])
+@pytest.mark.parametrize(
+    "content",
+    [b"", b"\n \n", codecs.BOM_UTF16, gzip.compress(b""), zstandard.compress(b"")],
+    ids=["empty", "blank", "mark", "gzip", "zstd"],  # gzip's bytes hold the time, and each test process must agree.
+)
 def test_a_file_without_records_adds_none(save, content):
     assert len(LineDataset(save(content))) == 0
     assert list(LineDataset([save(content), save(CLEAN), save(content)])) == RECORDS
