@@ -1,11 +1,13 @@
 """`torchferry.spawn`."""
 
 import atexit
+import hashlib
 import multiprocessing
 import os
 import random
 import signal
 import sys
+import threading
 import time
 import traceback
 
@@ -181,3 +183,21 @@ def test_ending_the_other_ranks_is_logged_as_torch_does(caplog):
     with pytest.raises(torch.multiprocessing.ProcessExitedException):
         context.join()
     assert f"Terminating process {context.pids()[1]} via signal SIGTERM" in caplog.text
+
+
+@pytest.mark.skipif(sys.platform != "linux" or torch.__version__ < "2.13", reason="needs gloo's threads to be named")
+def test_a_rank_that_ends_while_gloo_is_finishing_a_collective_is_not_aborted():
+    def train(rank):
+        sys.group = dist.group.WORLD  # As a DDP wrapper does, this keeps the threads past destroy_process_group.
+        done = threading.Event()
+
+        def linger(_future):
+            done.set()
+            hashlib.pbkdf2_hmac("sha256", b"", b"", 100_000)  # It runs without the GIL, and then wants it back.
+
+        time.sleep(rank / 2)  # So rank 0's callback is left to gloo's thread.
+        dist.all_reduce(torch.ones(1), async_op=True).get_future().add_done_callback(linger)
+        done.wait()
+        return rank
+
+    assert torchferry.spawn(train, nprocs=2, backend="gloo") == [0, 1]

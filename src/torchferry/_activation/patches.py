@@ -16,6 +16,7 @@ import torch.utils.data
 
 from torchferry._activation import python_path
 from torchferry._activation.lightning import watch_lightning
+from torchferry._process import gloo_exit
 from torchferry._transfer.code import script
 
 
@@ -77,6 +78,7 @@ def apply() -> None:
     _replace_start_processes()
     script.read_early()
     watch_lightning()
+    gloo_exit.wait_at_exit()
 
 
 def install() -> None:

@@ -14,7 +14,7 @@ from multiprocessing import resource_tracker, util
 from typing import Any, NoReturn
 
 from torchferry import _platform
-from torchferry._process import channel
+from torchferry._process import channel, gloo_exit
 from torchferry._transfer.memory import model_state
 from torchferry._transfer.parcel import Label, open_parcel
 from torchferry._transfer.resources.writers import flush_all_streams
@@ -72,6 +72,7 @@ def run_child(descriptors: list[int]) -> NoReturn:
     link, orders_fd, tracker, *rest = descriptors
     for fd in descriptors:
         os.set_inheritable(fd, False)
+    gloo_exit.wait_at_exit()
     sentinel = channel.adopt(link)
     resource_tracker._resource_tracker._fd = tracker  # type: ignore[attr-defined]
     process, code = live(sentinel.fileno(), orders_fd, rest)
