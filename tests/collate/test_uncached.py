@@ -14,12 +14,13 @@ SIDE = 1501  # Odd, so that rows start anywhere in a cache line.
 
 
 @pytest.mark.skipif(not uncached.IS_BUILT, reason="needs a compiler for x86-64")
-@given(st.integers(0, 70), st.integers(0, 70), st.integers(0, 3000))
+@given(st.integers(0, 70), st.integers(0, 70), st.integers(1, 200) | st.integers(1, 15_000))
 def test_a_copy_changes_its_target_and_nothing_else(target_start, source_start, size):
-    source = np.random.default_rng(0).integers(1, 256, 3100, np.uint8)
-    target, expected = np.zeros((2, 3100), np.uint8)
-    expected[target_start : target_start + size] = source[source_start : source_start + size]
-    uncached.copy(target.ctypes.data + target_start, source.ctypes.data + source_start, size)
+    rows = np.random.default_rng(0).integers(1, 256, (3, 16_000), np.uint8)[::-1, source_start : source_start + size]
+    target, expected = np.zeros((2, 48_000), np.uint8)
+    place = slice(target_start, target_start + rows.size)
+    expected[place] = rows.ravel()
+    uncached.fill(torch.from_numpy(target[place]), uncached.array_addresses(rows))
     assert np.array_equal(target, expected)
 
 

@@ -2,13 +2,14 @@
  * larger than the cache is a third of the traffic. memcpy avoids that only for one huge block, never for many samples.
  */
 
+#define PY_SSIZE_T_CLEAN
 #define Py_LIMITED_API 0x030A0000
 #include <Python.h>
 #include <emmintrin.h>
 #include <stdint.h>
 #include <string.h>
 
-enum { LINE = 64, WORD = sizeof(__m128i), AHEAD = 16 * LINE };
+enum { LINE = 64, WORD = sizeof(__m128i), AHEAD = 16 * LINE, PAGE = 4096 };
 
 static void stream(char *target, const char *source, size_t size) {
     size_t done = (0 - (uintptr_t)target) % LINE;
@@ -16,24 +17,33 @@ static void stream(char *target, const char *source, size_t size) {
     memcpy(target, source, done);
     for (; size - done >= LINE; done += LINE) {
         if (size - done > AHEAD) _mm_prefetch(source + done + AHEAD, _MM_HINT_NTA); /* The CPU's own stops at a page. */
+        if (done % PAGE < LINE && size - done > 2 * PAGE) { /* Looks the pages up early, which is slow in a VM. */
+            _mm_prefetch(source + done + 2 * PAGE, _MM_HINT_NTA);
+            _mm_prefetch(target + done + 2 * PAGE, _MM_HINT_NTA);
+        }
         for (size_t at = done; at < done + LINE; at += WORD) {
             _mm_stream_si128((__m128i *)(target + at), _mm_loadu_si128((const __m128i *)(source + at)));
         }
     }
     memcpy(target + done, source + done, size - done);
-    _mm_sfence(); /* These stores are unordered, and must land before the batch is announced. */
 }
 
-static PyObject *copy(PyObject *module, PyObject *args) {
-    unsigned long long target, source, size;
-    if (!PyArg_ParseTuple(args, "KKK", &target, &source, &size)) return NULL;
+static PyObject *copy_rows(PyObject *module, PyObject *args) {
+    unsigned long long target, size;
+    const char *sources, *source;
+    Py_ssize_t length;
+    if (!PyArg_ParseTuple(args, "Ky#K", &target, &sources, &length, &size)) return NULL;
     Py_BEGIN_ALLOW_THREADS
-    stream((char *)(uintptr_t)target, (const char *)(uintptr_t)source, size);
+    for (size_t row = 0; row < length / sizeof source; row++) {
+        memcpy(&source, sources + row * sizeof source, sizeof source);
+        stream((char *)(uintptr_t)target + row * size, source, size);
+    }
+    _mm_sfence(); /* These stores are unordered, and must land before the batch is announced. */
     Py_END_ALLOW_THREADS
     return Py_BuildValue("");
 }
 
-static PyMethodDef methods[] = {{"copy", copy, METH_VARARGS, "copy(target, source, size), by address"}, {NULL}};
+static PyMethodDef methods[] = {{"copy_rows", copy_rows, METH_VARARGS, "copy_rows(target, sources, size)"}, {NULL}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_uncached", NULL, 0, methods};
 
 PyMODINIT_FUNC PyInit__uncached(void) { return PyModuleDef_Init(&definition); }

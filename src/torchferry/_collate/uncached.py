@@ -3,6 +3,7 @@
 The C half is built where there is a compiler for x86-64. Elsewhere torch and NumPy stack the same bytes.
 """
 
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from torchferry._collate import allocation
 
 try:
-    from torchferry._collate._uncached import copy
+    from torchferry._collate._uncached import copy_rows
 except ImportError:
     IS_BUILT = False
 else:
@@ -19,7 +20,7 @@ else:
 
 #: A smaller batch may still be in the cache when the training process reads it.
 _SMALLEST_BATCH = 16 * 2**20
-#: Below this, a call for each sample costs more than it saves.
+#: Below this, checking each sample costs more than it saves.
 _SMALLEST_SAMPLE = 32 * 1024
 
 
@@ -30,11 +31,11 @@ def pays(sample_size: int, count: int) -> bool:
 
 def tensor_addresses(tensors: Sequence[torch.Tensor]) -> list[int] | None:
     """Where each one's values lie, in order and as they read. None if some do not, or the shapes differ."""
-    shape = tensors[0].shape
+    shape, addresses = tensors[0].shape, [each.data_ptr() for each in tensors]
     for each in tensors:
-        if each.shape != shape or not each.is_contiguous() or each.is_conj() or each.is_neg() or not each.data_ptr():
+        if each.shape != shape or not each.is_contiguous() or each.is_conj() or each.is_neg():
             return None
-    return [each.data_ptr() for each in tensors]
+    return addresses if all(addresses) else None
 
 
 def array_addresses(arrays: Sequence[Any]) -> list[int] | None:
@@ -43,6 +44,4 @@ def array_addresses(arrays: Sequence[Any]) -> list[int] | None:
 
 def fill(batch: torch.Tensor, addresses: Sequence[int]) -> None:
     """Copy one row of a contiguous batch from each address."""
-    start, size = batch.data_ptr(), batch.nbytes // len(addresses)
-    for row, address in enumerate(addresses):
-        copy(start + row * size, address, size)
+    copy_rows(batch.data_ptr(), struct.pack(f"{len(addresses)}P", *addresses), batch.nbytes // len(addresses))
