@@ -38,7 +38,7 @@ bench: $(VENV)/frameworks.stamp $(VENV)/bench.stamp
 	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m benchmarks
 
-$(VENV)/dev.stamp: pyproject.toml setup.py requirements/dev.txt src/torchferry/_collate/_uncached.c
+$(VENV)/dev.stamp: pyproject.toml setup.py requirements/dev.txt $(shell find src -name "*.c")
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL)
 	$(INSTALL) --editable . --requirement requirements/dev.txt

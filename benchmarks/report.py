@@ -10,6 +10,7 @@ import psutil
 
 from benchmarks.workload import OURS, Figure, Result, Workload
 from torchferry._collate import uncached
+from torchferry._datasets.lines import entries
 
 _PACKAGES = ("torchferry", "torch", "numpy", "cloudpickle", "spdl", "grain", "torch-geometric", "datasets")
 _COLUMNS = ("Workload", "Unit", OURS, "Best peer", "Ratio", "Target", "Others")
@@ -61,7 +62,7 @@ def machine() -> str:
     return (
         f"{_processor()}, {psutil.cpu_count()} logical cores, {psutil.virtual_memory().total / 2**30:.0f} GiB, "
         f"{platform.system()} {platform.release()}. Python {platform.python_version()}, {versions}. "
-        f"The C helper is {'built' if uncached.IS_BUILT else 'NOT built'}."
+        f"The C helpers are {'built' if uncached.IS_BUILT and entries.IS_BUILT else 'NOT both built'}."
     )
 
 

@@ -17,7 +17,7 @@ from support import PYTHON, in_child, succeed, write_script
 
 from torchferry import LineDataset, TorchferryWarning
 from torchferry._datasets.lines import index, reader
-from torchferry._datasets.lines.scanning import ENTRY
+from torchferry._datasets.lines.entries import ENTRY
 
 NUMBERS = list(range(1000, 1200))
 TEXT = "".join(f"{number}\n" for number in NUMBERS).encode()
@@ -81,7 +81,7 @@ def test_a_rewrite_with_the_same_size_and_time_is_noticed(path, encode, cache):
     assert len(LineDataset(path)) == 200
     rewrite_unnoticeably(path, encode(b"7\n" * 500))
     assert list(LineDataset(path)) == [7] * 500
-    assert len(list(cache.glob("*.v2"))) == 1
+    assert len(list(cache.glob("*.v3"))) == 1
 
 
 @pytest.mark.parametrize("change", ["rewrite", "append", "truncate", "replace"])
@@ -134,7 +134,7 @@ def test_a_deleted_file_is_named(path):
 
 def test_touching_the_file_ends_nothing_and_keeps_the_index_file(path, cache, builds):
     dataset = LineDataset(path)
-    [stored] = cache.glob("*.v2")
+    [stored] = cache.glob("*.v3")
     inode = stored.stat().st_ino
     path.touch()
     path.chmod(0o400)
@@ -149,7 +149,7 @@ def test_losing_the_cache_ends_nothing(path, cache, content):
     if content is None:
         shutil.rmtree(cache)
     else:
-        next(cache.glob("*.v2")).write_bytes(content)
+        next(cache.glob("*.v3")).write_bytes(content)
     assert list(pickle.loads(pickled)) == NUMBERS
 
 
@@ -157,7 +157,7 @@ def test_losing_the_cache_ends_nothing(path, cache, content):
 @pytest.mark.parametrize("damaged", [slice(0, 60), slice(2000, 2100), slice(-9, None), slice(None)], ids=str)
 def test_a_damaged_cache_is_rebuilt(path, cache, damaged, fill):
     LineDataset(path)
-    [stored] = cache.glob("*.v2")
+    [stored] = cache.glob("*.v3")
     whole = stored.read_bytes()
     content = bytearray(whole)
     content[damaged] = fill * len(content[damaged])
@@ -170,9 +170,9 @@ def test_an_entry_that_points_at_a_neighbouring_line_is_noticed(tmp_path, cache)
     path = tmp_path / "a.jsonl"
     path.write_text("1\n2\n")
     LineDataset(path)
-    [stored] = cache.glob("*.v2")
-    start, length, place, checksum = ENTRY.unpack_from(whole := stored.read_bytes())
-    stored.write_bytes(ENTRY.pack(start, length, place + 2, checksum) + whole[ENTRY.size :])
+    [stored] = cache.glob("*.v3")
+    start, length, number, checksum = ENTRY.unpack_from(whole := stored.read_bytes())
+    stored.write_bytes(ENTRY.pack(start + 2, length, number, checksum) + whole[ENTRY.size :])
     assert list(LineDataset(path)) == [1, 2]
 
 

@@ -20,10 +20,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchferry import LineDataset
-from torchferry._datasets.lines import decoding
+from torchferry._datasets.lines import decoding, entries
 from torchferry._datasets.lines.parsing import parse_json
 from torchferry._datasets.lines.reader import LineFile
-from torchferry._datasets.lines.scanning import MAX_LINE_BYTES, WINDOW, scan
+from torchferry._datasets.lines.scanning import MAX_LINE_BYTES, scan
 
 RECORDS = [{"text": "a\u2028b\u2029c\x85d"}, {"text": "naïve \u0a0a 🚢", "n": [1, 2.5, None]}, {"text": ""}]
 LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
@@ -94,23 +94,29 @@ def test_lines_longer_than_a_chunk(save, compress):
     assert list(LineDataset(save(compress("\n".join(lines).encode())), parse=str)) == lines
 
 
-@given(
-    lengths=st.lists(st.integers(0, 3) | st.integers(500, 1500) | st.integers(WINDOW - 3, WINDOW + 1) | st.just(9000)),
-    ending=st.sampled_from(["", "\n"]),
-    chunk_bytes=st.integers(100, 3 * WINDOW),
+PIECES = st.sampled_from(
+    [b"\n", b"\n", b"\r", b" ", b"\t\v\f", b"\x1c", b"\0", b"\xef", codecs.BOM_UTF8, b"a", b"b" * 99]
 )
-def test_lines_that_share_a_checksum_are_told_apart(save, lengths, ending, chunk_bytes):
-    lines = [(f"{number}," * length)[:length] for number, length in enumerate(lengths, 1)]
-    text = ("\n".join(lines) + ending).encode()
-    file = LineFile(str(save(text)))
-    assert list(map(file.read, range(len(file)))) == [(line.encode(), at) for at, line in enumerate(lines, 1) if line]
-    chunks = [text[at : at + chunk_bytes] for at in range(0, len(text), chunk_bytes)]
-    assert b"".join(scan(chunks, "text")) == b"".join(scan([text], "text"))
+TEXTS = st.lists(PIECES, max_size=60).map(b"".join)
 
 
-@pytest.mark.parametrize("indent", range(7))
-def test_the_shortest_big_integer_is_exact_at_any_column(indent):
-    assert repr(parse_json(" " * indent + "-9223372036854775809")) == "-9223372036854775809"
+@given(TEXTS, st.integers(1, 200))
+def test_entries_give_each_line_and_its_number_wherever_chunks_end(text, chunk_bytes):
+    packed = b"".join(scan([text[at : at + chunk_bytes] for at in range(0, len(text), chunk_bytes)], "text"))
+    found = [(number, text[start : start + length]) for start, length, number, _ in entries.ENTRY.iter_unpack(packed)]
+    lines = enumerate(io.BytesIO(text), 1)
+    assert found == [(number, line) for number, line in lines if line.removeprefix(codecs.BOM_UTF8).strip()]
+
+
+@pytest.mark.skipif(not entries.IS_BUILT, reason="needs a compiler")
+@given(TEXTS, st.integers(0, 2**50), st.integers(1, 2**50))
+def test_the_index_is_the_same_without_a_compiler(text, start, number):
+    arguments = (text, start, number, entries.line_checksum)
+    assert entries.pack(*arguments) == entries.pack_in_python(*arguments)
+
+
+def test_the_mark_that_checkpoints_hold_stays_the_same(save):
+    assert LineFile(str(save(FORMS["blank lines"]))).fingerprint == 3026041421
 
 
 def test_text_keeps_its_spaces_and_stray_carriage_returns(save):
@@ -130,7 +136,7 @@ def test_a_file_without_records_adds_none(save, content):
 EDGES = [str(sign * 2**bits + step) for sign in (1, -1) for bits in (63, 64, 200) for step in (-1, 0, 1)]
 EDGES += ["NaN", "-Infinity", "1e999", "-0", "-0.0", "-0e0", "1E2", "5e-324", "2e-324", "1e-999", "0.1" + "0" * 30]
 EDGES += [r'"\ud800"', r'"\udc00\ud800"', r'"\ud83d\udea2"', r'"\u0000"', '{"a": 1, "b": 2, "a": 3}']
-EDGES += ["[" * 500 + "]" * 500]
+EDGES += ["1" + "0" * 30 + ".5", "[" * 500 + "]" * 500]
 
 
 def test_edge_values_are_those_of_json_loads(save):

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torchferry._datasets.lines.parsing import describe_failure, is_unfinished_json, parse_json
+from torchferry._datasets.lines.parsing import bare, describe_failure, is_unfinished_json, parse_json
 from torchferry._datasets.lines.paths import AnyPath, find_files
 from torchferry._datasets.lines.reader import LineFile
 from torchferry._datasets.selection import Selection
@@ -48,9 +48,10 @@ class LineDataset(Selection):
         line, number = file.read(position - self._starts[which])
         as_json = self._parse is parse_json
         try:
-            return parse_json(line) if as_json else self._parse(line.decode())
+            return parse_json(line) if as_json else self._parse(bare(line).decode())
         except Exception as error:  # Even an IndexError, which would silently end a loop over the dataset.
-            raise ValueError(f"{file.name}:{number}: {describe_failure(error, line, as_json=as_json)}") from error
+            cause = describe_failure(error, bare(line), as_json=as_json)
+            raise ValueError(f"{file.name}:{number}: {cause}") from error
 
 
 def _refuse_whole_documents(files: list[LineFile]) -> None:
@@ -58,7 +59,7 @@ def _refuse_whole_documents(files: list[LineFile]) -> None:
     lone_array, records_are_arrays = None, False
     for file in filter(len, files):
         line, number = file.read(0)
-        line = line.strip()
+        line = bare(line).strip()
         if line == b"{":
             raise ValueError(
                 f"{file.name}:{number}: this is indented JSON, not JSON Lines: a record must be on one line. "

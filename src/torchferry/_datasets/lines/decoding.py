@@ -17,7 +17,7 @@ from typing import BinaryIO
 
 import zstandard
 
-# Large enough to hide NumPy's cost a call, small enough to stay in the processor's cache while it is scanned.
+# Large enough to hide the cost of a call, small enough to stay in the processor's cache while it is scanned.
 _CHUNK_BYTES = 2**19
 # zstd expands at most 32,768 times, and the one decoder that notices a truncated file cannot bound its output.
 _ZSTD_INPUT_BYTES = 2**11

@@ -18,10 +18,11 @@ from typing import IO, BinaryIO, NamedTuple
 
 from torchferry._datasets.lines import cache
 from torchferry._datasets.lines.decoding import decode
-from torchferry._datasets.lines.scanning import ENTRY, scan
+from torchferry._datasets.lines.entries import ENTRY
+from torchferry._datasets.lines.scanning import scan
 
 # Raise it with any change to the layout or to what counts as a record. It is part of the file's name.
-_VERSION = 2
+_VERSION = 3
 # The trailer is a stamp, a summary of the contents, and a CRC of both.
 _STAMP = struct.Struct("<qqqQ")
 _SUMMARY = struct.Struct("<QQI")

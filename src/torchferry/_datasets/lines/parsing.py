@@ -1,29 +1,26 @@
-"""From a line to a record: exactly what `json.loads` gives, mostly at orjson's speed."""
+"""From a line to a record: exactly what `json.loads` gives, mostly at msgspec's speed."""
 
 import json
+from codecs import BOM_UTF8
 from typing import Any
 
-import orjson
+import msgspec.json
 
-# orjson refuses what it reads differently from json (NaN, lone surrogates), but for one thing: it rounds an integer
-# beyond 64 bits to a float. The shortest such has 19 digits. Translating finds them far faster than a regex would.
-_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
-_LONG_NUMBER = b"0" * 19
-# Of every sixth byte, three in a row lie in such a number. That alone clears most lines of text.
-_SAMPLE_STEP, _SAMPLED_NUMBER = 6, b"000"
+# It refuses whatever it would read differently from json, such as NaN and lone surrogates. orjson rounds big integers.
+_decode = msgspec.json.decode
+
+
+def bare(line: bytes) -> bytes:
+    """A line without its byte order mark and its line end."""
+    return line.removeprefix(BOM_UTF8).rstrip(b"\r\n")
 
 
 def parse_json(line: str | bytes) -> Any:
-    data = line.encode("utf-8", "surrogatepass") if isinstance(line, str) else line
-    if (  # `in` is slower than `find`: it first tries for an integer.
-        data[::_SAMPLE_STEP].translate(_DIGITS_TO_ZERO).find(_SAMPLED_NUMBER) < 0
-        or data.translate(_DIGITS_TO_ZERO).find(_LONG_NUMBER) < 0
-    ):
-        try:
-            return orjson.loads(data)
-        except orjson.JSONDecodeError:
-            pass
-    return json.loads(data.decode("utf-8", "surrogatepass"))
+    try:
+        return _decode(line)
+    except (msgspec.DecodeError, UnicodeError):
+        pass
+    return json.loads(line if isinstance(line, str) else bare(line).decode("utf-8", "surrogatepass"))
 
 
 def is_unfinished_json(line: bytes) -> bool:

@@ -12,18 +12,18 @@ import os
 import threading
 import time
 import weakref
-from codecs import BOM_UTF8
 from collections.abc import Callable
 from typing import Any
 
+from torchferry._datasets.lines.entries import ENTRY, line_checksum
 from torchferry._datasets.lines.index import Index, get_index, stamp_of
-from torchferry._datasets.lines.scanning import ENTRY, MAX_LINE_BYTES, WINDOW, group_checksum
+from torchferry._datasets.lines.scanning import MAX_LINE_BYTES
 from torchferry._platform import descriptor_limit
 
 # An open file costs three descriptors. Staying below 1,024 keeps the program's own ones usable with select().
 _MOST_OPEN_FILES = 256
 _DESCRIPTORS_ALLOWED_A_FILE = 12
-# Checksums guard each line that is read. A stat notices changes to other lines, but costs a third of a read.
+# Checksums guard each line that is read. A stat notices changes to other lines, but costs half of a read.
 _CHECK_SECONDS = 1e-4
 _READ_BYTES = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
@@ -82,15 +82,11 @@ class _OpenFile:
             if stamp_of(self._data) != self._index.stamp:
                 return None
             self._next_check = now + _CHECK_SECONDS
-        start, length, place, checksum = ENTRY.unpack_from(self._entries, self._first_entry + record * ENTRY.size)
+        start, length, number, checksum = ENTRY.unpack_from(self._entries, self._first_entry + record * ENTRY.size)
         if length > MAX_LINE_BYTES or not 0 <= start < self._text_bytes:
             return None
-        group = _read_at(self._text, length, start)
-        if group_checksum(group) ^ place != checksum:
-            return None
-        offset = place % WINDOW
-        end = group.find(b"\n", offset)
-        return group[offset : length if end < 0 else end].removeprefix(BOM_UTF8).rstrip(b"\r"), place // WINDOW
+        line = _read_at(self._text, length, start)
+        return (line, number) if line_checksum(line) ^ number == checksum else None
 
 
 class LineFile:
@@ -112,7 +108,7 @@ class LineFile:
         return self._index.fingerprint
 
     def read(self, record: int) -> tuple[bytes, int]:
-        """Return a record's line, without its line end, and its line number."""
+        """Return a record's line, with its line end, and its line number."""
         try:
             found = (self._open_file or self._open()).read(record)
         except (FileNotFoundError, _IndexReplaced):

@@ -1,0 +1,3 @@
+from collections.abc import Callable
+
+def pack(text: bytes, start: int, number: int, checksum: Callable[[bytes], int], /) -> tuple[bytearray, int]: ...
