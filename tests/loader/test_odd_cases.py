@@ -318,6 +318,7 @@ def test_a_subset_class_of_the_users_that_splits_by_rank_is_refused():
     class Part(torch.utils.data.Dataset):
         def __init__(self, indices):
             self.base, self.indices = torch.utils.data.TensorDataset(torch.arange(16)), list(indices)
+            self.weights = torch.ones(len(self.indices))
 
         def __len__(self):
             return len(self.indices)
@@ -328,6 +329,25 @@ def test_a_subset_class_of_the_users_that_splits_by_rank_is_refused():
     def load(rank):
         with pytest.raises(ValueError, match="already split by rank"):
             list(torchferry.DataLoader(Part(range(rank, 16, 2)), 2, distributed=True))
+        with pytest.raises(ValueError, match="built it at random"):
+            list(torchferry.DataLoader(Part(torch.arange(16).roll(rank).tolist()), 2, distributed=True))
         return len(list(torchferry.DataLoader(Part(range(0, 16, 2)), 2, distributed=True)))
 
     assert torchferry.spawn(load, nprocs=2, backend="gloo") == [2, 2]
+
+
+def test_a_wrapper_whose_cache_has_filled_is_the_same_dataset():
+    class Head(torch.utils.data.Dataset):
+        def __init__(self, cached):
+            self.base, self.cache = torch.utils.data.TensorDataset(torch.arange(16)), [cached] * 4
+
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return self.base[index]
+
+    saved, resumed = (torchferry.DataLoader(Head(cached), 2) for cached in ("filled", None))
+    next(iter(saved))
+    resumed.load_state_dict(saved.state_dict())
+    assert [batch.tolist() for [batch] in resumed] == [[2, 3]]

@@ -18,6 +18,8 @@ from torchferry._loader.reading import holdings
 _SEQUENCES = (list, tuple, range, torch.Tensor, np.ndarray)
 #: How many items of a long sequence stand for it.
 _PROBES = 5
+#: How many items tell whether a sequence holds indices.
+_INDICES_SEEN = 1000
 #: Longer lists on a stream are compared between ranks by their length and probes, not as sets.
 _LONGEST_SET = 100_000
 _SEED_NAME = re.compile("seed|epoch|pid", re.IGNORECASE)
@@ -88,14 +90,30 @@ def fingerprint(dataset: Any, depth: int = 4) -> list[Any]:
         tables = (held["_data"], held.get("_indices"))
         return [[table.slice(0, _PROBES).to_pydict() for table in tables if table is not None]]
     marks: list[Any] = []
-    sources: list[Any] = []
-    for _, value in sorted(held.items()):
-        if _is_sequence(value):
-            marks += [_probe(value)] if len(value) == len(dataset) else []
-        elif issubclass(type(value), torch.utils.data.Dataset) and hasattr(type(value), "__len__"):
-            (marks if len(value) == len(dataset) else sources).extend(fingerprint(value, depth - 1))
-    # A dataset that picks from another is told apart by what it picks, though the other is the same.
-    return [(mark, sources) for mark in marks] if marks and sources else marks + sources
+    sized = [value for _, value in sorted(held.items()) if _is_sequence(value) or _is_sized_dataset(value)]
+    for value in sized:
+        if not _is_sequence(value):
+            marks += fingerprint(value, depth - 1)
+        elif len(value) == len(dataset):
+            marks.append(_probe(value))
+    # A dataset that picks from another is told apart by what it picks, though all else that it holds is the same.
+    picks = [_probe(value) for value in sized if len(value) == len(dataset) and _are_indices(value, sized)]
+    return [(picks, mark) for mark in marks] if picks else marks
+
+
+def _is_sized_dataset(value: Any) -> bool:
+    return issubclass(type(value), torch.utils.data.Dataset) and hasattr(type(value), "__len__")
+
+
+def _are_indices(value: Any, held: list[Any]) -> bool:
+    """Whether it may pick from another of the things held. Labels and counters repeat too often for that."""
+    if not _is_sequence(value) or getattr(value, "ndim", 1) > 1:
+        return False
+    head = value[:_INDICES_SEEN]
+    head = head.tolist() if hasattr(head, "tolist") else head
+    bound = max((len(other) for other in held if other is not value), default=0)
+    in_range = all(isinstance(item, int | np.integer) and 0 <= item < bound for item in head)
+    return in_range and 2 * len(set(head)) > len(head)
 
 
 def fingerprint_digests(dataset: Any) -> list[str]:
