@@ -42,7 +42,7 @@ def test_a_change_that_comes_after_the_launch_sends_nothing(tmp_path):
 
 
 TIED = """
-    import types, torch, torchferry
+    import copy, types, numpy as np, torch, torchferry
 
     def stepper(model):
         optimizer = torch.optim.SGD(model.parameters(), 1)
@@ -52,11 +52,21 @@ TIED = """
     step = stepper(enclosed)
     trainer = types.SimpleNamespace(samples=[[n] for n in range(3000)], optimizer=torch.optim.SGD(held.parameters(), 1))
     flat = torch.zeros(4)
-    views = {"flat": flat, "head": flat[:2]}
+    views = {"flat": flat, "head": flat[:2], "conjugate": torch.tensor(1j).conj()}
+    views["quantized"] = torch.quantize_per_tensor(torch.tensor([3.0]), 1, 0, torch.qint8)
+    rollout = torch.empty(2, 2)
+    table = np.empty((2, 2))
+    rewards, column = [rollout[:, 1]], table[:, 1]
+    noted = torch.nn.Linear(1, 1)
+    target = copy.deepcopy(noted)
 
     def train(rank):
         (enclosed(torch.ones(1)) + held(torch.ones(1))).backward()
         step()
+        rewards[0].fill_(1)
+        column[:] = 1
+        assert rollout.sum() == table.sum() == 2 and torch.equal(target.bias, noted.bias)
+        assert views["conjugate"].item() == -1j and views["quantized"].dequantize().item() == 3
         trainer.optimizer.step()
         views["flat"].add_(1)
         return enclosed.bias.item(), held.bias.item(), views["head"].tolist()
@@ -65,9 +75,11 @@ TIED = """
         zeros = {"weight": torch.zeros(1, 1), "bias": torch.zeros(1)}
         enclosed.load_state_dict(zeros)
         held.load_state_dict(zeros)
-        views["note"] = "changed"
+        views["note"] = noted.note = "changed"
+        rollout.zero_()
+        table.fill(0)
         assert torchferry.spawn(train) == [(-1, -1, [1, 1])]
-        assert not flat.any()
+        assert not flat.any() and not rollout.any()
 """
 
 
@@ -97,3 +109,114 @@ TASKS = """
 
 def test_a_task_replaces_a_global_only_when_the_parent_has_changed_it(tmp_path):
     succeed([*RUN, write_script(tmp_path, TASKS)])
+
+
+NOT_RUN = """
+    import argparse, os, numpy as np, torch, torchferry
+
+    first, second, third, fourth = (np.random.default_rng() for _ in range(4))
+    model, scale, loaded = torch.nn.Linear(1, 1), 1, False
+
+    def enlarge():
+        global scale
+        scale = 10
+
+    PRESETS = {"large": enlarge}
+
+    def look(rank):
+        model.train()
+        return (first.random(), second.random(), third.random()), (fourth.random(), scale, loaded)
+
+    def train():
+        global third
+        (one, same), (other, also) = torchferry.spawn(look, nprocs=2)
+        assert not {*one} & {*other} and same == also and same[1:] == (10, True), (one, other, same, also)
+        third = np.random.default_rng(0)
+
+    if __name__ == "__main__":
+        args = argparse.Namespace(seed=None, fixed=True, resume="last.pt")
+        if args.seed is not None:
+            first = np.random.default_rng(args.seed)
+        if args.fixed:
+            fourth = np.random.default_rng(0)
+        if args.resume:
+            loaded = True
+            args.resume = None
+        PRESETS["large"]()
+        if os.path.exists("nothing"):
+            second = np.random.default_rng(0)
+        else:
+            train()
+        enlarge()
+"""
+
+
+def test_only_changes_that_may_have_been_made_are_sent(tmp_path):
+    succeed([*RUN, write_script(tmp_path, NOT_RUN)])
+
+
+STUCK = """
+    import types, torch, torchferry
+
+    model = torch.nn.Linear(1, 1)
+    scale = torch.ones(1)
+    trainer = types.SimpleNamespace(optimizer=torch.optim.SGD(model.parameters(), 1), data=(n for n in range(9)))
+    settings = {"scale": scale}
+    source = types.SimpleNamespace(scale=scale, data=(n for n in range(9)))
+
+    def train(rank):
+        before = model.bias.item()
+        model(torch.ones(1) * next(trainer.data)).backward()
+        trainer.optimizer.step()
+        return round(before - model.bias.item()), settings["name"], next(source.data)
+
+    if __name__ == "__main__":
+        model.load_state_dict(model.state_dict())
+        settings["name"] = "changed"
+        assert torchferry.spawn(train) == [(1, "changed", 0)]
+"""
+
+
+def test_a_model_stays_with_an_optimizer_that_cannot_travel(tmp_path):
+    errors = succeed([*RUN, write_script(tmp_path, STUCK)]).stderr
+    assert "global `model`. It is tied to the global `trainer`" in errors and "`settings`" not in errors
+
+
+WORKERS_OWN = """
+    import concurrent.futures, multiprocessing, torch
+
+    model, split = torch.nn.Linear(1, 1), "train"
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+
+    def prepare():
+        model.eval()
+
+    def step():
+        optimizer.param_groups[0]["lr"] = 1
+        optimizer.zero_grad()
+        model(torch.zeros(1)).backward()
+        optimizer.step()
+
+    def look():
+        return model.bias.item(), model.training
+
+    def name(_):
+        return split
+
+    if __name__ == "__main__":
+        model.load_state_dict({"weight": torch.zeros(1, 1), "bias": torch.zeros(1)})
+        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), prepare) as pool:
+            early = [pool.submit(name, number) for number in range(6)]
+            split = "validation"
+            assert {future.result() for future in early} == {"train"}
+            assert pool.submit(name, 0).result() == "validation"
+            for count in range(3):
+                assert pool.submit(look).result() == (-count, False)
+                pool.submit(step).result()
+        with multiprocessing.get_context("spawn").Pool(1, prepare) as pool:
+            assert pool.apply_async(func=look).get() == (0, False)
+"""
+
+
+def test_tasks_keep_the_workers_own_changes_and_bring_no_later_ones(tmp_path):
+    succeed([*RUN, write_script(tmp_path, WORKERS_OWN)])

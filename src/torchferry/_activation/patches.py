@@ -16,6 +16,7 @@ import torch.utils.data
 
 from torchferry._activation import python_path
 from torchferry._activation.lightning import watch_lightning
+from torchferry._activation.pools import watch_pools
 from torchferry._process import gloo_exit
 from torchferry._transfer.code import script
 
@@ -78,6 +79,7 @@ def apply() -> None:
     _replace_start_processes()
     script.read_early()
     watch_lightning()
+    watch_pools()
     gloo_exit.wait_at_exit()
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from torchferry import _platform
 from torchferry._errors import TransferError, repaired, warn_once
 from torchferry._transfer import registry
-from torchferry._transfer.code import definitions, overlay
+from torchferry._transfer.code import assignments, definitions
 from torchferry._transfer.code.script import Script
 from torchferry._transfer.journey import InheritedDescriptor, Route
 from torchferry._transfer.left_behind import Problem, explain
@@ -24,6 +24,7 @@ from torchferry._transfer.standalone import Call
 
 #: A smaller array is copied by each child, and so owns its memory as an unpickled array does.
 _MAPPED_FROM = 4096
+_POOL_MODULES = ("multiprocessing.pool", "concurrent.futures.process")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,12 +67,13 @@ class Parcel:
     def _with_process_state(self, pickler: Pickler) -> Any:
         changed = pickler.definitions.globals
         changed.arguments = self._roots
-        settings = Call(overlay.apply, changed.settings())
+        changed.is_for_pool = getattr(self._roots.get("target"), "__module__", None) in _POOL_MODULES
+        settings = Call(assignments.apply, changed.settings())
         before, after = (
             [Call(_call, restore) for restore in registry.capture_process_state(stage)]
             for stage in (registry.Stage.BEFORE_OBJECTS, registry.Stage.AFTER_OBJECTS)
         )
-        return settings, before, self._content, after, Call(overlay.apply, changed.fills)
+        return settings, before, self._content, after, Call(assignments.apply, changed.fills)
 
     def _pack(self) -> None:
         pickled = serialize(self._with_process_state, self._roots, Route.LAUNCH)

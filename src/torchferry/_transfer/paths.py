@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from torchferry._torch_private import MODULE_TABLES
-from torchferry._transfer.code.overlay import Assignment
+from torchferry._transfer.code.assignments import Assignment
 
 #: id of an object -> (the object, what it was reduced to)
 Reductions = Mapping[int, tuple[Any, Any]]

@@ -25,6 +25,7 @@ from torchferry._transfer import paths, registry
 from torchferry._transfer.code.definitions import Definitions, reduce_method
 from torchferry._transfer.code.functions import reduce_code
 from torchferry._transfer.code.overlay import Trials
+from torchferry._transfer.code.script import Submitted
 from torchferry._transfer.journey import CannotTravel, Journey, Route
 from torchferry._transfer.left_behind import LeftBehind, Problem, explain, problem_of
 from torchferry._transfer.memory import cargo
@@ -146,6 +147,7 @@ class Pickler(pickle.Pickler):
             types.MethodType: reduce_method,
             types.GeneratorType: _refuse_generator,
             LeftBehind: _refuse_again,
+            Submitted: self.definitions.reduce_submitted,
         }
         if reducer := own.get(cls):
             return reducer
@@ -314,18 +316,18 @@ def can_travel(obj: Any) -> bool:
     return not find_problems(obj, "obj", with_globals=False)
 
 
-def _digest(obj: Any) -> int:
-    """Of what a child would be given. It is only ever compared with another from this process."""
+def _digest(obj: Any) -> int | None:
+    """Of what a child would be given, if that is all of it. It is only ever compared with another from this process."""
     try:
         pickled = serialize(lambda _: obj, {"obj": obj}, Route.LAUNCH, trial=True, with_globals=False)
-    except TransferError:  # Sending it will say why.
-        return 0
+    except TransferError:
+        return None
     pickled.journey.cleanup.close()
     digest = xxhash.xxh3_64(pickled.graph)
     tensor_blocks, array_blocks, _ = pickled.cargo.cut(trim=False)
     for block in tensor_blocks + array_blocks:
         digest.update(_platform.buffer_at(block.address, block.size) if block.size else b"")
-    return digest.intdigest()
+    return None if pickled.problems else digest.intdigest()
 
 
 def can_carry(state: Any, name: str) -> bool:

@@ -5,6 +5,7 @@ import random
 import sys
 import types
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import torch
 
 from torchferry._errors import is_library_file
 from torchferry._transfer.code.progress import Progress
-from torchferry._transfer.code.script import MAIN_NAMES, Script
+from torchferry._transfer.code.script import MAIN_NAMES, Position, Script
 from torchferry._transfer.code.source import Change, Source, read_source
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
@@ -31,8 +32,8 @@ class Writer(NamedTuple):
     lazy: bool
     #: The guard leads to it by calls, or it is running. Other functions may or may not have run.
     is_called: bool
-    #: The program has not got there yet, as with the evaluation that follows a launch.
-    is_ahead: bool
+    #: The program has not got there, as with the evaluation that follows a launch, or has gone round it.
+    has_not_run: bool
 
 
 def _file_of(module: object) -> str | None:
@@ -64,14 +65,14 @@ def _users_modules() -> list[tuple[types.ModuleType, Source]]:
 
 
 class Changes:
-    def __init__(self, script: Script) -> None:
+    def __init__(self, script: Script, positions: Sequence[Position]) -> None:
         self._main = sys.modules["__main__"]
         modules = [(self._main, script.source), *_users_modules()]
         self._sources = {id(module): source for module, source in modules}
         self._rebinding: dict[tuple[int, str], list[Writer]] = defaultdict(list)
         self._writing: dict[int, list[Writer]] = defaultdict(list)
         self.set_by_script: list[tuple[types.ModuleType, str]] = []
-        progress = Progress({id(vars(module)): source for module, source in modules})
+        progress = Progress(modules, positions)
         for module, source in modules:
             for change in source.changes:
                 if change.function or module is self._main:
@@ -80,7 +81,7 @@ class Changes:
                         in_script=module is self._main,
                         lazy=change.lazy,
                         is_called=progress.is_called(change.function),
-                        is_ahead=progress.is_ahead(source, change.function, change.line),
+                        has_not_run=progress.has_not_run(source, change.function, change.line),
                     )
                     self._resolve(module, change, writer)
 
@@ -113,6 +114,11 @@ class Changes:
     def may_define(self, name: str) -> bool:
         """Whether late code can have made a global of the script that the top level does not name."""
         return bool(self.rebinding(self._main, name) or self._writing.get(id(self._main)))
+
+    def statements_about(self, owner: Any, name: str) -> list[int]:
+        """The lines of the statements at a module's top level that mention one of its globals."""
+        source = self._sources.get(id(owner))
+        return source.early_mentions.get(name, []) if source else []
 
     def is_volatile(self, owner: Any, name: str, value: Any) -> bool:
         source = self._sources.get(id(owner))

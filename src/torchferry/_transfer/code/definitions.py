@@ -15,10 +15,11 @@ from typing import Any
 from torchferry._errors import repaired
 from torchferry._transfer import registry
 from torchferry._transfer.code import classes, modules, overlay
+from torchferry._transfer.code.assignments import HEAP_TYPE, Assignment, apply
 from torchferry._transfer.code.changes import is_users
 from torchferry._transfer.code.functions import Functions
 from torchferry._transfer.code.modules import Origin, origin_of
-from torchferry._transfer.code.script import Script, current_script
+from torchferry._transfer.code.script import Position, Script, Submitted, current_positions, current_script
 from torchferry._transfer.journey import CannotTravel, Route
 
 _UNNAMED_TYPES = {value: name for name, value in vars(types).items() if type(value) is type}
@@ -41,8 +42,8 @@ def _has_its_name(obj: Any, qualname: str) -> bool:
         return False
 
 
-def _lay_over(_definition: Any, state: tuple[list[overlay.Assignment], int | None]) -> None:
-    overlay.apply(*state)
+def _lay_over(_definition: Any, state: tuple[list[Assignment], int | None]) -> None:
+    apply(*state)
 
 
 def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
@@ -62,6 +63,7 @@ class Definitions:
         self._to_live_namespaces = route in (Route.LAUNCH, Route.MESSAGE)
         self._sender = os.getpid() if route is Route.MESSAGE else None
         self._functions = Functions()
+        self._positions: list[Position] = []
 
     @functools.cached_property
     def script(self) -> Script:
@@ -75,9 +77,10 @@ class Definitions:
     @functools.cached_property
     def globals(self) -> overlay.Overlay:
         assert self._trials is not None
-        return overlay.Overlay(self.script, self._trials, at_launch=self._route is Route.LAUNCH)
+        positions = self._positions or current_positions()
+        return overlay.Overlay(self.script, self._trials, positions, at_launch=self._route is Route.LAUNCH)
 
-    def _needs(self, definition: Any) -> list[overlay.Assignment]:
+    def _needs(self, definition: Any) -> list[Assignment]:
         return self.globals.needed_by(definition) if self._trials and self._to_live_namespaces else []
 
     def _script_defines(self, obj: Any, qualname: str) -> bool:
@@ -112,6 +115,10 @@ class Definitions:
     def _peers_are_forks(self) -> bool:
         return self._route is Route.MESSAGE and launched_script is None
 
+    def reduce_submitted(self, task: Submitted) -> Any:
+        self._positions = task.positions
+        return task.__reduce__()
+
     def reduce_function(self, function: types.FunctionType) -> Any:
         if (by_name := self._by_name(function, function.__qualname__)) is not None:
             return by_name
@@ -132,7 +139,7 @@ class Definitions:
             return getattr, (types, _UNNAMED_TYPES[cls])
         if (by_name := self._by_name(cls, cls.__qualname__)) is not None:
             return by_name
-        if not cls.__flags__ & overlay.HEAP_TYPE:
+        if not cls.__flags__ & HEAP_TYPE:
             raise CannotTravel("it is a built-in class that has no importable name")
         if self._route in (Route.REPLY, Route.RESULT) and classes.parent_has(cls):
             return classes.reduce_to_token(cls)

@@ -11,6 +11,7 @@ from typing import Any
 
 from torchferry._errors import TransferError
 from torchferry._transfer.code import overlay
+from torchferry._transfer.code.assignments import Assignment, apply
 
 _ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
 _MODULE_ATTRIBUTES = ("__name__", "__package__", "__path__", "__file__")
@@ -54,7 +55,7 @@ def _fill(function: types.FunctionType, state: tuple[Any, ...]) -> None:
         setattr(function, name, value)
     for place, value in contents.items():
         function.__closure__[place].cell_contents = value  # type: ignore[index]
-    overlay.apply(assignments, sender)
+    apply(assignments, sender)
 
 
 def _typing_attributes(function: types.FunctionType) -> dict[str, Any]:
@@ -89,10 +90,10 @@ class Functions:
         real = function.__globals__
         home = self._copied_globals.setdefault(id(real), {key: real[key] for key in _MODULE_ATTRIBUTES if key in real})
         reads = overlay.names_in(function.__code__)[0]
-        return self.at_home(function, home, [overlay.Assignment(home, key, real[key]) for key in reads if key in real])
+        return self.at_home(function, home, [Assignment(home, key, real[key]) for key in reads if key in real])
 
     def at_home(
-        self, function: types.FunctionType, home: Any, assignments: list[overlay.Assignment], sender: int | None = None
+        self, function: types.FunctionType, home: Any, assignments: list[Assignment], sender: int | None = None
     ) -> tuple[Any, ...]:
         """`home` is the module, or the dict, that the function's globals are in the receiver."""
         closure = function.__closure__ or ()
@@ -105,7 +106,7 @@ class Functions:
         attributes |= _typing_attributes(function)
         used = {name: function.__globals__.get(name) for name in overlay.names_in(function.__code__)[0]}
         # pytest compiles asserts to read globals such as "@pytest_ar", which a plain import of the module lacks.
-        injected = [overlay.Assignment(home, name, value) for name, value in used.items() if name.startswith("@")]
+        injected = [Assignment(home, name, value) for name, value in used.items() if name.startswith("@")]
         submodules = _submodules_used(function, [*used.values(), *contents.values()])
         state = (attributes, contents, assignments + injected, sender, submodules)
         return _make, (function.__code__, home, cells), state, None, None, _fill

@@ -2,114 +2,39 @@
 
 A global travels if travelling code uses it, and either the child lacks it or late code assigns to it or into it.
 One that merely differs between processes, or that cannot travel, keeps the value that the import gave it.
-Globals that hold the same tensors, as a model and its optimizer do, travel together or not at all.
 """
 
-import contextlib
 import dis
 import functools
-import multiprocessing
 import os
 import sys
 import types
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from torchferry._errors import repaired
-from torchferry._torch_private import storage_identity
+from torchferry._transfer.code import reach
+from torchferry._transfer.code.assignments import Assignment
 from torchferry._transfer.code.changes import Changes, Writer, is_users
 from torchferry._transfer.code.modules import PLAIN
-from torchferry._transfer.code.reach import definitions_behind, tensors_behind
-from torchferry._transfer.code.script import Script
+from torchferry._transfer.code.script import Position, Script
+from torchferry._transfer.code.ties import Ties
 from torchferry._transfer.memory.sharing import is_shared_on_purpose
 
-#: The flag of a class that is not built in.
-HEAP_TYPE = 1 << 9
+_STOCK = (torch.Tensor, torch.nn.Parameter)
 
 #: Functions that went to a child as it started, such as a pool's initializer. What they assign is the child's own.
 _launched: set[tuple[int, str]] = set()
-#: In a pool's worker: the revision of each global that a task has brought.
-_revisions: dict[tuple[int, str], Hashable] = {}
 
 
 class Trials(NamedTuple):
     """What the pickler can find out about a value without sending it."""
 
     can_travel: Callable[[Any], bool]
-    digest: Callable[[Any], int]
-
-
-class Assignment(NamedTuple):
-    #: A module, class or function, or the private globals of a function that was copied.
-    owner: Any
-    name: str
-    value: Any
-    #: The child's object is filled in, not replaced, since its other names must see the change.
-    in_place: bool = False
-    #: Tensors of the value that nobody asked to share. A child whose import made tensors of its own copies them.
-    unshared: tuple[torch.Tensor, ...] = ()
-    #: With a task: differs once the sender has changed the value. Until then the child goes on with what it made of it.
-    revision: Hashable = None
-
-    @property
-    def step(self) -> str:
-        return f".<global {self.owner.__name__}.{self.name}>" if callable(self.owner) else f".<global {self.name}>"
-
-
-def _fill(target: Any, source: Any) -> bool:
-    cls = type(target)
-    built_in = next(base for base in cls.__mro__ if not base.__flags__ & HEAP_TYPE)
-    if cls is not type(source) or built_in not in (object, types.SimpleNamespace, dict, list, set):
-        return False
-    if getattr(cls, "__slots__", ()) or hasattr(cls, "__del__"):  # The source's end would close what it handed over.
-        return False
-    if built_in is list:
-        list.__setitem__(target, slice(None), source)
-    elif built_in in (dict, set):
-        built_in.clear(target)  # type: ignore[attr-defined]
-        built_in.update(target, source)  # type: ignore[attr-defined]
-    if hasattr(target, "__dict__") and vars(target) is not target:
-        vars(target).update(vars(source))
-        with contextlib.suppress(AttributeError, TypeError):  # What arrives holding the source sees the same state.
-            object.__setattr__(source, "__dict__", vars(target))
-    return True
-
-
-def _make_private(tensors: tuple[torch.Tensor, ...], copies: dict[int, torch.UntypedStorage]) -> None:
-    """Views of one storage stay views of its one copy."""
-    for tensor in tensors:
-        storage = tensor.untyped_storage()
-        if (identity := storage_identity(storage)) not in copies:
-            copy = storage.clone()
-            copies[identity] = copies[storage_identity(copy)] = copy
-        view = torch.empty(0, dtype=tensor.dtype, device="cpu")
-        tensor.data = view.set_(copies[identity], tensor.storage_offset(), tensor.shape, tensor.stride())
-
-
-def apply(assignments: list[Assignment], sender: int | None = None) -> None:
-    """A process that is not the sender's child only takes the names that it lacks."""
-    overwrite = sender is None or sender == getattr(multiprocessing.parent_process(), "pid", None)
-    copies: dict[int, torch.UntypedStorage] = {}
-    # Held to the end, so that no copy is given the identity of a storage that was freed.
-    originals = [tensor.untyped_storage() for assignment in assignments for tensor in assignment.unshared]
-    for owner, name, value, in_place, unshared, revision in assignments:
-        namespace = owner if isinstance(owner, dict) else vars(owner)
-        if name in namespace and (not overwrite or namespace[name] is value):
-            continue
-        if revision is not None and name in namespace and _revisions.get((id(owner), name)) == revision:
-            continue
-        _revisions[id(owner), name] = revision
-        if unshared and tensors_behind(namespace.get(name)):
-            _make_private(unshared, copies)
-        if in_place and name in namespace and _fill(namespace[name], value):
-            continue
-        if isinstance(owner, dict):
-            owner[name] = value
-        else:
-            setattr(owner, name, value)
-    originals.clear()
+    #: None if it cannot travel.
+    digest: Callable[[Any], int | None]
 
 
 @functools.lru_cache(maxsize=8192)
@@ -136,19 +61,20 @@ def _name_to_call(function: types.FunctionType) -> str | None:
 class Overlay:
     """Finds the assignments for one pickle. Each is given out once."""
 
-    def __init__(self, script: Script, trials: Trials, *, at_launch: bool) -> None:
-        self._script, self._at_launch = script, at_launch
-        self._can_travel, self._digest = trials
-        self._changes = Changes(script)
+    def __init__(self, script: Script, trials: Trials, positions: Sequence[Position], *, at_launch: bool) -> None:
+        self._script, self._trials, self._at_launch = script, trials, at_launch
+        self._changes = Changes(script, positions)
+        self._ties = Ties(self._can_travel, self._changes.statements_about)
+        self._digests: dict[int, tuple[Any, int | None]] = {}
         self._main = sys.modules["__main__"]
         self._visited: dict[int, Any] = {}
         self._used: set[tuple[int, str]] = set()
+        self._riders: set[tuple[int, str]] = set()
         #: For each function that travels, the names by which code would call it. None stands for a sure call.
         self._travelling: dict[tuple[int, str], set[str | None]] = {}
         self._mentioned: set[str | None] = {None}
-        self._unchanged: list[Assignment] = []
-        self._sent_tensors: dict[int, torch.Tensor] = {}
-        self._held: dict[int, dict[int, torch.Tensor]] = {}
+        #: The receiver is a pool's worker, to which later tasks bring globals too.
+        self.is_for_pool = not at_launch
         #: What the child is passed by other means. Its tensors are shared, whichever global holds them too.
         self.arguments: Any = None
         #: To apply once more when all is loaded: a value that leads to the code that reads it is unfinished at first.
@@ -171,46 +97,60 @@ class Overlay:
                     continue
                 self._used.add((id(owner), name))
                 if not self._is_missing(owner, name) or not self._at_launch:
-                    pending.extend(definitions_behind(value))
-                candidates.append((owner, name, value))
+                    pending.extend(reach.definitions_behind(value))
+                if (id(owner), name) not in self._riders:
+                    candidates.append((owner, name, value))
         # Judged only now, when all the code that travels with the definition is known.
-        assignments = [found for candidate in candidates if (found := self._judge(*candidate))]
-        for assignment in assignments:  # The list grows as it is read.
-            repaired("global", f"{assignment.owner.__name__}.{assignment.name}, set at run time, was sent along")
-            self._sent_tensors |= tensors_behind(assignment.value)
-            assignments += self._take_companions()
-        assignments += self._take_companions()
-        self.fills += [assignment for assignment in assignments if assignment.in_place]
-        assignments = [assignment._replace(unshared=self._unshared(assignment.value)) for assignment in assignments]
-        return assignments if self._at_launch else self._with_revisions(assignments)
+        missing: list[Assignment] = []
+        changed: list[Assignment] = []
+        for owner, name, value in candidates:
+            if (found := self._judge(owner, name, value)) is None:
+                self._ties.keep(Assignment(owner, name, value, in_place=True))
+            else:
+                (missing if self._is_missing(owner, name) else changed).append(found)
+        groups = [self._with_riders(group) for group in self._ties.groups(changed, missing)]
+        self.fills += [found for group in groups for found in group if found.in_place]
+        return [found for group in groups for found in self._prepared(group)]
 
-    def _with_revisions(self, assignments: list[Assignment]) -> list[Assignment]:
-        """Those that hold tensors have one revision, so that a model is never replaced without its optimizer."""
-        own = {id(found.value): (id(found.value), self._digest(found.value)) for found in assignments}
-        tied = {id(found.value): own[id(found.value)] for found in assignments if tensors_behind(found.value)}
-        revisions = own | dict.fromkeys(tied, tuple(tied.values()))
-        return [found._replace(revision=revisions[id(found.value)]) for found in assignments]
+    def _digest(self, value: Any) -> int | None:
+        if id(value) not in self._digests:
+            self._digests[id(value)] = value, self._trials.digest(value)
+        return self._digests[id(value)][1]
 
-    def _take_companions(self) -> list[Assignment]:
-        """Unchanged globals that hold a tensor which is being sent."""
-        if not self._sent_tensors:
-            return []
-        for _, _, value, *_ in self._unchanged:
-            if id(value) not in self._held:
-                self._held[id(value)] = tensors_behind(value)
-        tied = {key for key, held in self._held.items() if not held.keys().isdisjoint(self._sent_tensors.keys())}
-        taken = [found for found in self._unchanged if id(found.value) in tied]
-        self._unchanged = [found for found in self._unchanged if id(found.value) not in tied]
-        return [found for found in taken if self._can_travel(found.value)]
+    def _can_travel(self, value: Any) -> bool:
+        return self._digest(value) is not None if self.is_for_pool else self._trials.can_travel(value)
+
+    def _with_riders(self, group: list[Assignment]) -> list[Assignment]:
+        """A pool's next task may use the optimizer, so a model brings the optimizers and models that it is tied to."""
+        parameters = {key for found in group if self.is_for_pool for key in reach.parameters_behind(found.value)}
+        modules = {found.owner for found in group if parameters and type(found.owner) is types.ModuleType}
+        riders = [
+            Assignment(module, name, value, in_place=not self._changes.rebinding(module, name))
+            for module in modules
+            for name, value in vars(module).copy().items()
+            if (id(module), name) not in self._used and not name.startswith("__")
+            if issubclass(type(value), torch.nn.Module) or reach.holds_optimizer(value)
+            if parameters & reach.parameters_behind(value) and self._can_travel(value)
+        ]
+        self._riders.update(rider.key for rider in riders)
+        return group + riders
+
+    def _prepared(self, group: list[Assignment]) -> Iterator[Assignment]:
+        """A group has one revision, so that a model is never replaced without its optimizer."""
+        values = (found.value for found in group)
+        revision = frozenset((id(value), self._digest(value)) for value in values) if self.is_for_pool else None
+        for found in group:
+            repaired("global", f"{found.owner.__name__}.{found.name}, set at run time, was sent along")
+            yield found._replace(unshared=self._unshared(found.value), revision=revision)
 
     def _unshared(self, value: Any) -> tuple[torch.Tensor, ...]:
-        held = tensors_behind(value) if self._sent_tensors else {}
-        passed = tensors_behind(self.arguments) if held else {}
+        held = [tensor for tensor in reach.tensors_behind(value).values() if type(tensor) in _STOCK and tensor.is_cpu]
+        passed = reach.memory_behind(self.arguments) if held else set()
         return tuple(
             tensor
-            for key, tensor in held.items()
-            if key not in passed and type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cpu
-            if tensor.layout is torch.strided and not is_shared_on_purpose(tensor.untyped_storage())
+            for tensor in held
+            if tensor.layout is torch.strided and not tensor.is_nested and reach.memory_of(tensor) not in passed
+            if not is_shared_on_purpose(tensor.untyped_storage())
         )
 
     def _is_missing(self, owner: Any, name: str) -> bool:
@@ -233,9 +173,8 @@ class Overlay:
             return None
         volatile = self._changes.is_volatile(owner, name, value)
         # Code that travels, and that nothing here is known to have called, is there for the child to run.
-        behind = [writer for writer in writers if not writer.is_ahead]
+        behind = [writer for writer in writers if not writer.has_not_run]
         if not any(writer.is_called or not (volatile or writer.function in self._travelling) for writer in behind):
-            self._unchanged.append(Assignment(owner, name, value, in_place=True))
             return None
         return Assignment(owner, name, value, in_place=not rebinding) if self._can_travel(value) else None
 
@@ -257,7 +196,7 @@ class Overlay:
             pending.extend(base for base in definition.__bases__ if is_users(base.__module__))
         else:
             held = (definition.__closure__, definition.__defaults__, definition.__kwdefaults__)
-            pending.extend(definitions_behind(held))
+            pending.extend(reach.definitions_behind(held))
             yield from self._globals_of(definition)
         for name, value in list(vars(definition).items()):
             if not name.startswith("__") or callable(value):

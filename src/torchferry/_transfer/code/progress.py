@@ -1,34 +1,48 @@
-"""How far the user's program has got: which of its functions have run, and which of its lines are still ahead.
+"""How far the user's program has got: which of its functions have run, and which of its lines have not.
 
-Functions are known by their names alone. In doubt, code is not ahead.
+Functions are known by their names alone. In doubt, code has run.
 """
 
 import functools
 import types
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 
-from torchferry._transfer.code.script import running_frames
+from torchferry._transfer.code.branches import untaken_arm
+from torchferry._transfer.code.script import Position
 from torchferry._transfer.code.source import Source
 
-#: Lines of a function (None for the guard) that is running for the first time, and has not reached them.
+#: Lines of a function (None for the guard) that is running for the first time, and has not run them.
 _Rest = tuple[Source, str | None, range]
 
 
-def _rests(frames: list[tuple[types.FrameType, Source]], sources: tuple[Source, ...]) -> Iterable[_Rest]:
+def _count_calls(name: str, source: Source, sources: tuple[Source, ...]) -> int:
+    """`policy.train()` is no call of the function `train`."""
+    is_method = name in source.method_names
+    calls = ((each, call) for each in sources for call in each.calls if call.name == name)
+    return sum(is_method or call.receiver is None or call.receiver in each.imported_names for each, call in calls)
+
+
+def _rests(stack: list[tuple[Position, types.ModuleType, Source]], sources: tuple[Source, ...]) -> Iterable[_Rest]:
     """From the script's top level inwards, for as long as each call can only be the first."""
-    for depth, (frame, source) in enumerate(frames):
-        code, line = frame.f_code, frame.f_lineno
+    for depth, ((_, code, line), module, source) in enumerate(stack):
         if depth == 0:
             is_first = code.co_name == "<module>" and source is sources[0]
         else:
-            is_first = sum(call.name == code.co_name for each in sources for call in each.calls) == 1
+            is_first = _count_calls(code.co_name, source, sources) == 1
         if not is_first or line is None:
             return
+        function = code.co_name if depth else None
         spans = [span for span in source.spans if line in span.entered]
         last = max(number or 0 for _, _, number in code.co_lines())
         reached = max([line, *(span.last for span in spans)])
-        yield source, code.co_name if depth else None, range(reached + 1, last + 1)
+        yield source, function, range(reached + 1, last + 1)
+        # Reading a frame's own variables would keep them alive past a `del`.
+        own = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+        readable = {name: value for name, value in vars(module).copy().items() if name not in own}
+        for branch in source.branches:
+            if code.co_firstlineno <= branch.test.lineno <= line and (arm := untaken_arm(branch, line, readable)):
+                yield source, function, arm
         if any(span.repeats for span in spans):
             return
 
@@ -38,12 +52,12 @@ def _is_among(rests: tuple[_Rest, ...], source: Source, function: str | None, li
 
 
 @functools.lru_cache(maxsize=32)  # A pool asks for each of its tasks.
-def _called(sources: tuple[Source, ...], running: frozenset[str], left_out: tuple[_Rest, ...]) -> set[str | None]:
-    reached: set[str | None] = {None, *running}
+def _called(sources: tuple[Source, ...], roots: frozenset[str], left_out: tuple[_Rest, ...]) -> set[str | None]:
+    reached: set[str | None] = {None, *roots}
     entry_points = {name for source in sources for name in source.entry_points}
     calls: dict[str | None, set[str]] = defaultdict(set)
     for source in sources:
-        for caller, name, line in source.calls:
+        for caller, name, line, _ in source.calls:
             # Another module's guard has not run.
             if (caller is not None or source is sources[0]) and not _is_among(left_out, source, caller, line):
                 calls[caller].add(name)
@@ -55,20 +69,28 @@ def _called(sources: tuple[Source, ...], running: frozenset[str], left_out: tupl
     return reached
 
 
+@functools.lru_cache(maxsize=32)
+def _called_unseen(sources: tuple[Source, ...]) -> frozenset[str]:
+    """Functions that a table, a decorator or a framework may call."""
+    given_away = {name for source in sources for name in source.given_away}
+    return frozenset(given_away.difference(*(source.entry_points for source in sources)))
+
+
 class Progress:
-    def __init__(self, sources: Mapping[int, Source]) -> None:
-        """`sources` is keyed by the id of each module's globals, and begins with the script's."""
-        everything = tuple(sources.values())
-        frames = [(f, sources[id(f.f_globals)]) for f in reversed(running_frames()) if id(f.f_globals) in sources]
-        running = frozenset(frame.f_code.co_name for frame, _ in frames)
-        self._rests = tuple(_rests(frames, everything))
+    def __init__(self, modules: Sequence[tuple[types.ModuleType, Source]], positions: Sequence[Position]) -> None:
+        """`modules` begins with the script."""
+        homes = {id(vars(module)): (module, source) for module, source in modules}
+        everything = tuple(source for _, source in homes.values())
+        stack = [(position, *homes[position.namespace]) for position in positions if position.namespace in homes]
+        running = frozenset(position.code.co_name for position, _, _ in stack)
+        self._rests = tuple(_rests(stack, everything))
         self._called = _called(everything, running, ())
-        self._called_so_far = _called(everything, running, self._rests)
+        self._called_so_far = _called(everything, running | _called_unseen(everything), self._rests)
 
     def is_called(self, function: str | None) -> bool:
         """Whether it is running, or the guard leads to it by calls, now or later."""
         return function in self._called
 
-    def is_ahead(self, source: Source, function: str | None, line: int) -> bool:
+    def has_not_run(self, source: Source, function: str | None, line: int) -> bool:
         only_later = function in self._called and function not in self._called_so_far
         return only_later or _is_among(self._rests, source, function, line)

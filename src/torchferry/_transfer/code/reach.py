@@ -1,15 +1,17 @@
 """What lies behind a value, by a bounded walk that calls none of the user's code."""
 
 import collections
+import contextlib
 import gc
 import itertools
 import types
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
-from torchferry._torch_private import MODULE_TABLES
+from torchferry._torch_private import MODULE_TABLES, storage_identity
 from torchferry._transfer.code.changes import is_users
 
 #: How many objects are looked at behind one value.
@@ -63,3 +65,28 @@ def tensors_behind(value: Any) -> dict[int, torch.Tensor]:
         elif issubclass(type(obj), torch.optim.Optimizer):
             pending += [parameter for group in vars(obj).get("param_groups", ()) for parameter in group["params"]]
     return found
+
+
+def parameters_behind(value: Any) -> set[int]:
+    return {key for key, tensor in tensors_behind(value).items() if issubclass(type(tensor), torch.nn.Parameter)}
+
+
+def holds_optimizer(value: Any) -> bool:
+    return any(issubclass(type(obj), torch.optim.Optimizer) for obj in _behind(value))
+
+
+def memory_of(view: torch.Tensor | np.ndarray[Any, Any]) -> Hashable:
+    """The same for all views of one storage or of one array."""
+    if isinstance(view, torch.Tensor):
+        if type(view) in (torch.Tensor, torch.nn.Parameter):
+            with contextlib.suppress(RuntimeError):  # A sparse one has no storage.
+                return storage_identity(view.untyped_storage())
+        return id(view)
+    while isinstance(view.base, np.ndarray):
+        view = view.base
+    return id(view)
+
+
+def memory_behind(value: Any) -> set[Hashable]:
+    arrays = (obj for obj in _behind(value) if issubclass(type(obj), np.ndarray))
+    return {*map(memory_of, tensors_behind(value).values()), *map(memory_of, arrays)}

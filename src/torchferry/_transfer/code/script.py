@@ -11,11 +11,13 @@ import functools
 import importlib.machinery
 import marshal
 import multiprocessing.process
+import operator
 import os
 import sys
 import threading
 import types
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from torchferry._errors import repaired
 from torchferry._transfer.code.source import Source, read_source
@@ -85,22 +87,46 @@ def read_early() -> None:
         _text_of(path, sys.modules["__main__"])
 
 
-def running_frames() -> list[types.FrameType]:
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    frames = []
+class Position(NamedTuple):
+    """Where one frame stood. The frame itself would move on, and keep its variables alive."""
+
+    #: The id of its globals, which must not be found behind a pool and taken for what it is passed.
+    namespace: int
+    code: types.CodeType
+    line: int | None
+
+
+def current_positions() -> list[Position]:
+    """Of the main thread, from the top level inwards."""
+    frames = sys._current_frames()
+    frame = frames.pop(threading.main_thread().ident or 0, None)
+    frames.clear()  # This frame is among them, and the cycle would keep every caller's variables alive.
+    positions = []
     while frame is not None:
-        if frame is not sys._getframe():  # That would be a cycle, which keeps every caller's variables alive.
-            frames.append(frame)
+        positions.append(Position(id(frame.f_globals), frame.f_code, frame.f_lineno))
         frame = frame.f_back
-    return frames
+    return positions[::-1]
+
+
+class Submitted:
+    """A pool's task function, and where the program stood when it gave it. It arrives as the function."""
+
+    def __init__(self, function: Any) -> None:
+        self.function, self.positions = function, current_positions()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((self.function,), 0)
 
 
 def _is_under_guard(source: Source) -> bool:
-    namespace = vars(sys.modules["__main__"])
-    frames = [frame for frame in running_frames() if frame.f_globals is namespace]
-    if not any(frame.f_code.co_name == "<module>" for frame in frames):  # The top level has ended.
+    namespace = id(vars(sys.modules["__main__"]))
+    positions = [position for position in current_positions() if position.namespace == namespace]
+    if not any(position.code.co_name == "<module>" for position in positions):  # The top level has ended.
         return bool(source.guarded_lines)
-    return any(frame.f_lineno in lines for frame in frames for lines in source.guarded_lines)
+    return any(position.line in lines for position in positions for lines in source.guarded_lines)
 
 
 def current_script() -> Script:

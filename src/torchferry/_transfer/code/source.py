@@ -9,6 +9,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from torchferry._transfer.code.branches import Branch, read_branches
+
 #: Methods that write into their object, as an assignment does.
 _WRITERS = re.compile(
     r"append(left)?|extend|insert|add|update|setdefault|pop(item)?|remove|discard|clear|sort|reverse|register\w*"
@@ -43,6 +45,8 @@ class Call(NamedTuple):
     caller: str | None
     name: str
     line: int
+    #: The first name of what it is called on, "" if that has none, and None for a call of a bare name.
+    receiver: str | None = None
 
 
 class Span(NamedTuple):
@@ -63,6 +67,13 @@ class Source:
     changes: list[Change] = dataclasses.field(default_factory=list)
     calls: list[Call] = dataclasses.field(default_factory=list)
     spans: list[Span] = dataclasses.field(default_factory=list)
+    branches: list[Branch] = dataclasses.field(default_factory=list)
+    imported_names: set[str] = dataclasses.field(default_factory=set)
+    method_names: set[str] = dataclasses.field(default_factory=set)
+    #: Names that are used as values, and of functions that a decorator or a base class gets.
+    given_away: set[str] = dataclasses.field(default_factory=set)
+    #: For each name, the lines of the top level's statements that mention it.
+    early_mentions: dict[str, list[int]] = dataclasses.field(default_factory=dict)
     #: Functions that children are started with. A direct call of one is the other branch: `else: train(0)`.
     entry_points: set[str] = dataclasses.field(default_factory=set)
     #: Lines that only the parent runs.
@@ -88,6 +99,13 @@ def _words(node: ast.AST) -> set[str]:
 
 def _called_name(call: ast.Call) -> str:
     return getattr(call.func, "id", None) or getattr(call.func, "attr", "")
+
+
+def _receiver(call: ast.Call) -> str | None:
+    node = call.func
+    while isinstance(node, ast.Attribute):
+        node = node.value
+    return None if node is call.func else getattr(node, "id", "")
 
 
 def _bound_names(node: ast.AST) -> Iterator[str]:
@@ -156,6 +174,8 @@ class _Reader:
     def read(self, node: ast.AST, place: _Place, value: ast.AST | None = None) -> None:
         if isinstance(node, ast.stmt):
             self._line = node.lineno
+        if isinstance(node, ast.Name) and not (place.function or place.guarded or place.in_class_body):
+            self.source.early_mentions.setdefault(node.id, []).append(self._line)
         if not place.in_class_body:
             for name in _bound_names(node):
                 self._note((name,), False, place, value)
@@ -225,7 +245,7 @@ class _Reader:
     def _read_call(self, node: ast.Call, place: _Place) -> None:
         name = _called_name(node)
         if place.function or place.guarded:
-            self.source.calls.append(Call(place.function, name, self._line))
+            self.source.calls.append(Call(place.function, name, self._line, _receiver(node)))
         if name in _LAUNCHERS:
             targets = [*node.args, *(keyword.value for keyword in node.keywords)]
             self.source.entry_points.update(target.id for target in targets if isinstance(target, ast.Name))
@@ -274,9 +294,26 @@ class _Reader:
                 self.source.child_names.add(names[0])
 
 
+def _note_names(tree: ast.AST, source: Source) -> None:
+    called = {id(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call)}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.alias):
+            source.imported_names.update(_bound_names(node))
+        elif isinstance(node, ast.ClassDef):
+            methods = {name for member in node.body for name in _bound_names(member)}
+            source.method_names |= methods
+            source.given_away |= methods if node.bases else set()
+        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.decorator_list:
+            source.given_away.add(node.name)
+        elif isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load) and id(node) not in called:
+            source.given_away.add(node.id if isinstance(node, ast.Name) else node.attr)
+
+
 def read_source(text: bytes | str) -> Source:
     """A Change with no names stands for a write into globals()."""
     reader, tree = _Reader(), ast.parse(text)
     reader.read_block(tree.body, _Place())
     reader.source.spans += _spans(tree)
+    reader.source.branches += read_branches(tree)
+    _note_names(tree, reader.source)
     return reader.source

@@ -105,8 +105,7 @@ def _repoint_all_views(moves: dict[int, torch.UntypedStorage]) -> None:
             if issubclass(type(tensor), torch.Tensor) and tensor.is_cpu and tensor.layout is torch.strided:
                 with contextlib.suppress(RuntimeError, ValueError):  # It has no storage.
                     if (own := moves.get(private.storage_identity(tensor.untyped_storage()))) is not None:
-                        view = torch.empty(0, dtype=tensor.dtype, device="cpu")
-                        tensor.data = view.set_(own, tensor.storage_offset(), tensor.shape, tensor.stride())
+                        sharing.repoint(tensor, own)
 
 
 def make_own() -> bool:

@@ -131,3 +131,13 @@ def share(
         if not private.CAN_MOVE_STORAGE:
             copies.append(Copy(blocks[position].owner, (mapping, offset, size), checksum(home.address + offset, size)))
     return places, copies
+
+
+def repoint(tensor: torch.Tensor, copy: torch.UntypedStorage) -> None:
+    """Make a tensor view a copy of its storage."""
+    if tensor.is_neg():  # No public call makes such a view.
+        tensor.data = tensor.detach().resolve_neg()
+        return
+    view = tensor.clone() if tensor.is_quantized else torch.empty(0, dtype=tensor.dtype, device="cpu")
+    view.set_(copy, tensor.storage_offset(), tensor.shape, tensor.stride())
+    tensor.data = view.conj() if tensor.is_conj() else view

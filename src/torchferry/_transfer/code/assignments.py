@@ -1,0 +1,99 @@
+"""A global on its way to a child, and how the child lays it over its own."""
+
+import contextlib
+import multiprocessing
+import types
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+from torchferry._torch_private import storage_identity
+from torchferry._transfer.code.reach import tensors_behind
+from torchferry._transfer.memory.sharing import repoint
+
+#: The flag of a class that is not built in.
+HEAP_TYPE = 1 << 9
+
+#: In a pool's worker: the revision of each global that it has been brought.
+_revisions: dict[tuple[int, str], Hashable] = {}
+
+
+class Assignment(NamedTuple):
+    #: A module, class or function, or the private globals of a function that was copied.
+    owner: Any
+    name: str
+    value: Any
+    #: The child's object is filled in, not replaced, since its other names must see the change.
+    in_place: bool = False
+    #: Tensors of the value that nobody asked to share. A child whose import made tensors of its own copies them.
+    unshared: tuple[torch.Tensor, ...] = ()
+    #: For a pool: differs once the sender has changed the value. Until then the child goes on with what it made of it.
+    revision: Hashable = None
+
+    @property
+    def key(self) -> tuple[int, str]:
+        return id(self.owner), self.name
+
+    @property
+    def step(self) -> str:
+        return f".<global {self.owner.__name__}.{self.name}>" if callable(self.owner) else f".<global {self.name}>"
+
+
+def _fill(target: Any, source: Any) -> bool:
+    cls = type(target)
+    built_in = next(base for base in cls.__mro__ if not base.__flags__ & HEAP_TYPE)
+    if cls is not type(source) or built_in not in (object, types.SimpleNamespace, dict, list, set):
+        return False
+    if getattr(cls, "__slots__", ()) or hasattr(cls, "__del__"):  # The source's end would close what it handed over.
+        return False
+    if built_in is list:
+        list.__setitem__(target, slice(None), source)
+    elif built_in in (dict, set):
+        built_in.clear(target)  # type: ignore[attr-defined]
+        built_in.update(target, source)  # type: ignore[attr-defined]
+    if hasattr(target, "__dict__") and vars(target) is not target:
+        vars(target).update(vars(source))
+        with contextlib.suppress(AttributeError, TypeError):  # What arrives holding the source sees the same state.
+            object.__setattr__(source, "__dict__", vars(target))
+    return True
+
+
+def _namespace(owner: Any) -> Any:
+    return owner if isinstance(owner, dict) else vars(owner)
+
+
+def _make_private(assignments: list[Assignment]) -> None:
+    """Views of one storage stay views of its one copy."""
+    views = [(tensor, tensor.untyped_storage()) for found in assignments for tensor in found.unshared]
+    wanted = {
+        storage_identity(tensor.untyped_storage()): tensor.untyped_storage()
+        for found in assignments
+        if found.unshared and tensors_behind(_namespace(found.owner).get(found.name))
+        for tensor in found.unshared
+    }
+    copies = {identity: storage.clone() for identity, storage in wanted.items()}
+    for tensor, storage in views:
+        if (copy := copies.get(storage_identity(storage))) is not None:
+            repoint(tensor, copy)
+
+
+def _is_due(found: Assignment, overwrite: bool) -> bool:
+    namespace = _namespace(found.owner)
+    is_known = found.revision is not None and _revisions.get(found.key) == found.revision
+    return found.name not in namespace or (overwrite and not is_known and namespace[found.name] is not found.value)
+
+
+def apply(assignments: list[Assignment], sender: int | None = None) -> None:
+    """A process that is not the sender's child only takes the names that it lacks."""
+    overwrite = sender is None or sender == getattr(multiprocessing.parent_process(), "pid", None)
+    due = [found for found in assignments if _is_due(found, overwrite)]
+    _revisions.update((found.key, found.revision) for found in (assignments if overwrite else due) if found.revision)
+    _make_private(due)
+    for owner, name, value, in_place, *_ in due:
+        if in_place and name in _namespace(owner) and _fill(_namespace(owner)[name], value):
+            continue
+        if isinstance(owner, dict):
+            owner[name] = value
+        else:
+            setattr(owner, name, value)
