@@ -1,4 +1,4 @@
-"""An arm that is taken for unentered has never run."""
+"""An arm is taken for unlikely only if it did not run, whatever the file itself does to the test afterwards."""
 
 import ast
 import types
@@ -7,16 +7,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchferry._transfer.code.branches import read_branches, untaken_arm
+from torchferry._transfer.code.branches import read_branches, unlikely_arm
 
 VALUES = st.sampled_from([None, 0, 1, "", "a", [], [1]])
+JOINTS = ["not ({})", "({}) and ({})", "({}) or ({})", "(({}) or 'a') == 'a'"]
 TESTS = st.recursive(
     st.builds(
         str.format,
         st.sampled_from(["{}", "{} is None", "{} is not None", "{} == 'a'", "{} != 1", "bool({})"]),
         st.sampled_from(["flag", "args.flag", "table['flag']"]),
     ),
-    lambda inner: st.builds(str.format, st.sampled_from(["not ({})", "({}) and ({})", "({}) or ({})"]), inner, inner),
+    lambda inner: st.builds(str.format, st.sampled_from(JOINTS), inner, inner),
     max_leaves=3,
 )
 CHANGES = st.sampled_from(
@@ -40,7 +41,7 @@ def run(test, change, flag):
     namespace = {"flag": flag, "args": types.SimpleNamespace(flag=flag), "table": {"flag": flag}, "key": "flag"}
     exec(text, namespace)
     [branch] = read_branches(ast.parse(text))
-    return namespace["ran"], untaken_arm(branch, 6, namespace)
+    return namespace["ran"], unlikely_arm(branch, namespace)
 
 
 @given(TESTS, CHANGES, VALUES)

@@ -121,6 +121,14 @@ NOT_RUN = """
         global scale
         scale = 10
 
+    def forget(options):
+        vars(options).update(resume=None)
+
+    @torch.no_grad()
+    def evaluate():
+        global second
+        second = np.random.default_rng(0)
+
     PRESETS = {"large": enlarge}
 
     def look(rank):
@@ -134,20 +142,22 @@ NOT_RUN = """
         third = np.random.default_rng(0)
 
     if __name__ == "__main__":
-        args = argparse.Namespace(seed=None, fixed=True, resume="last.pt")
+        args = argparse.Namespace(seed=None, fixed=True, resume="last.pt", evaluate=True)
         if args.seed is not None:
             first = np.random.default_rng(args.seed)
         if args.fixed:
             fourth = np.random.default_rng(0)
         if args.resume:
             loaded = True
-            args.resume = None
+        forget(args)
         PRESETS["large"]()
         if os.path.exists("nothing"):
             second = np.random.default_rng(0)
         else:
             train()
         enlarge()
+        if args.evaluate:
+            evaluate()
 """
 
 
@@ -191,6 +201,12 @@ WORKERS_OWN = """
     def prepare():
         model.eval()
 
+    def annotate():
+        optimizer.defaults.__setitem__("note", "the worker's")
+
+    def note():
+        return optimizer.defaults["note"]
+
     def step():
         optimizer.param_groups[0]["lr"] = 1
         optimizer.zero_grad()
@@ -215,6 +231,8 @@ WORKERS_OWN = """
                 pool.submit(step).result()
         with multiprocessing.get_context("spawn").Pool(1, prepare) as pool:
             assert pool.apply_async(func=look).get() == (0, False)
+        with multiprocessing.get_context("spawn").Pool(1, annotate) as pool:
+            assert [pool.apply(task) for task in (look, step, look, note)][2:] == [(-1, True), "the worker's"]
 """
 
 

@@ -1,6 +1,8 @@
 """A global on its way to a child, and how the child lays it over its own."""
 
+import collections
 import contextlib
+import itertools
 import multiprocessing
 import types
 from collections.abc import Hashable
@@ -15,8 +17,9 @@ from torchferry._transfer.memory.sharing import repoint
 #: The flag of a class that is not built in.
 HEAP_TYPE = 1 << 9
 
-#: In a pool's worker: the revision of each global that it has been brought.
-_revisions: dict[tuple[int, str], Hashable] = {}
+#: In a pool's worker: each global's revision, and the number of the group that it came with.
+_arrivals: dict[tuple[int, str], tuple[Hashable, int]] = {}
+_arrival_numbers = itertools.count()
 
 
 class Assignment(NamedTuple):
@@ -30,6 +33,8 @@ class Assignment(NamedTuple):
     unshared: tuple[torch.Tensor, ...] = ()
     #: For a pool: differs once the sender has changed the value. Until then the child goes on with what it made of it.
     revision: Hashable = None
+    #: The same for those of one list that are tied.
+    group: int | None = None
 
     @property
     def key(self) -> tuple[int, str]:
@@ -63,13 +68,18 @@ def _namespace(owner: Any) -> Any:
     return owner if isinstance(owner, dict) else vars(owner)
 
 
+def _replaces_tensors(found: Assignment) -> bool:
+    own = _namespace(found.owner).get(found.name)
+    return own is not found.value and bool(tensors_behind(own))
+
+
 def _make_private(assignments: list[Assignment]) -> None:
     """Views of one storage stay views of its one copy."""
     views = [(tensor, tensor.untyped_storage()) for found in assignments for tensor in found.unshared]
     wanted = {
         storage_identity(tensor.untyped_storage()): tensor.untyped_storage()
         for found in assignments
-        if found.unshared and tensors_behind(_namespace(found.owner).get(found.name))
+        if found.unshared and _replaces_tensors(found)
         for tensor in found.unshared
     }
     copies = {identity: storage.clone() for identity, storage in wanted.items()}
@@ -78,20 +88,31 @@ def _make_private(assignments: list[Assignment]) -> None:
             repoint(tensor, copy)
 
 
-def _is_due(found: Assignment, overwrite: bool) -> bool:
-    namespace = _namespace(found.owner)
-    is_known = found.revision is not None and _revisions.get(found.key) == found.revision
-    return found.name not in namespace or (overwrite and not is_known and namespace[found.name] is not found.value)
+def _is_in_place_already(group: list[Assignment]) -> bool:
+    """Members that came apart hold different copies of the tensors that should tie them."""
+    known = [_arrivals.get(found.key, (None, -1)) for found in group]
+    is_current = all(found.revision and found.revision == seen for found, (seen, _) in zip(group, known, strict=True))
+    return is_current and len({number for _, number in known}) == 1
 
 
 def apply(assignments: list[Assignment], sender: int | None = None) -> None:
     """A process that is not the sender's child only takes the names that it lacks."""
     overwrite = sender is None or sender == getattr(multiprocessing.parent_process(), "pid", None)
-    due = [found for found in assignments if _is_due(found, overwrite)]
-    _revisions.update((found.key, found.revision) for found in (assignments if overwrite else due) if found.revision)
+    groups: dict[int | None, list[Assignment]] = collections.defaultdict(list)
+    for found in assignments:
+        groups[found.group].append(found)
+    due: list[Assignment] = []
+    for group in groups.values():
+        if overwrite and not _is_in_place_already(group):
+            due += group
+            number = next(_arrival_numbers)
+            _arrivals.update((found.key, (found.revision, number)) for found in group if found.revision)
+        else:
+            due += [found for found in group if found.name not in _namespace(found.owner)]
     _make_private(due)
     for owner, name, value, in_place, *_ in due:
-        if in_place and name in _namespace(owner) and _fill(_namespace(owner)[name], value):
+        namespace = _namespace(owner)
+        if name in namespace and (namespace[name] is value or (in_place and _fill(namespace[name], value))):
             continue
         if isinstance(owner, dict):
             owner[name] = value

@@ -1,4 +1,4 @@
-"""Arms of `if` statements that the program has certainly not entered, as in `if args.resume:` on a first run."""
+"""Arms of `if` statements that the program has not entered, as in `if args.seed is not None:` with no seed."""
 
 import ast
 import types
@@ -14,7 +14,7 @@ class Branch(NamedTuple):
     test: ast.expr
     body: range
     orelse: range
-    #: The file changes nothing that the test reads after it, so the test gives now what it gave then.
+    #: The file shows no later change to what the test reads. Another module, or an alias, may still make one.
     is_settled: bool
 
 
@@ -64,12 +64,7 @@ def read_branches(tree: ast.AST) -> Iterator[Branch]:
             last_bound[node.id] = max(last_bound.get(node.id, 0), node.lineno)
     for branch in _outside_loops(tree):
         paths = [node for node in ast.walk(branch.test) if isinstance(node, _PATHS)]
-        holders = {_word(path.value) for path in paths if not isinstance(path, ast.Name)}
-        calls = [node for node in ast.walk(branch) if isinstance(node, ast.Call)]
-        given = {_word(value) for call in calls for value in (*call.args, *(each.value for each in call.keywords))}
-        is_settled = holders.isdisjoint(given) and not any(
-            word in changing or last_bound.get(word, 0) >= branch.lineno for word in map(_word, paths)
-        )
+        is_settled = not any(word in changing or last_bound.get(word, 0) >= branch.lineno for word in map(_word, paths))
         yield Branch(branch.test, _lines(branch.body, branch.test), _lines(branch.orelse, branch.test), is_settled)
 
 
@@ -101,7 +96,10 @@ def _evaluate(test: ast.expr, namespace: Mapping[str, Any]) -> Any:
         case ast.UnaryOp(ast.Not(), operand):
             return not _evaluate(operand, namespace)
         case ast.BoolOp(operator, parts):
-            return (all if isinstance(operator, ast.And) else any)(_evaluate(part, namespace) for part in parts)
+            for part in parts:
+                if bool(value := _evaluate(part, namespace)) == isinstance(operator, ast.Or):
+                    break
+            return value
         case ast.Compare(left, [ast.Is() | ast.IsNot() as operator], [ast.Constant(None)]):
             return (_evaluate(left, namespace) is None) == isinstance(operator, ast.Is)
         case ast.Compare(left, [ast.Eq() | ast.NotEq() as operator], [right]):
@@ -111,10 +109,13 @@ def _evaluate(test: ast.expr, namespace: Mapping[str, Any]) -> Any:
     return value
 
 
-def untaken_arm(branch: Branch, line: int, namespace: Mapping[str, Any]) -> range:
-    """For code that runs for the first time and stands on `line`. `namespace` has the variables that can be read."""
-    if line in branch.body or line in branch.orelse:
-        return branch.orelse if line in branch.body else branch.body
+def other_arm(branch: Branch, line: int) -> range:
+    """The arm that code which stands on `line`, in its first run, cannot have entered."""
+    return branch.orelse if line in branch.body else branch.body if line in branch.orelse else range(0)
+
+
+def unlikely_arm(branch: Branch, namespace: Mapping[str, Any]) -> range:
+    """The arm that the test would not take now. `namespace` has the variables that can be read."""
     try:
         if branch.is_settled:
             return branch.orelse if _evaluate(branch.test, namespace) else branch.body

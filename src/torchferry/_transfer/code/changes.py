@@ -34,6 +34,8 @@ class Writer(NamedTuple):
     is_called: bool
     #: The program has not got there, as with the evaluation that follows a launch, or has gone round it.
     has_not_run: bool
+    #: Or it is behind a test that would now go the other way.
+    is_unlikely: bool
 
 
 def _file_of(module: object) -> str | None:
@@ -72,7 +74,7 @@ class Changes:
         self._rebinding: dict[tuple[int, str], list[Writer]] = defaultdict(list)
         self._writing: dict[int, list[Writer]] = defaultdict(list)
         self.set_by_script: list[tuple[types.ModuleType, str]] = []
-        progress = Progress(modules, positions)
+        progress, likely = (Progress(modules, positions, trusts_tests=trust) for trust in (False, True))
         for module, source in modules:
             for change in source.changes:
                 if change.function or module is self._main:
@@ -82,6 +84,7 @@ class Changes:
                         lazy=change.lazy,
                         is_called=progress.is_called(change.function),
                         has_not_run=progress.has_not_run(source, change.function, change.line),
+                        is_unlikely=likely.has_not_run(source, change.function, change.line),
                     )
                     self._resolve(module, change, writer)
 
@@ -119,6 +122,11 @@ class Changes:
         """The lines of the statements at a module's top level that mention one of its globals."""
         source = self._sources.get(id(owner))
         return source.early_mentions.get(name, []) if source else []
+
+    def may_have_run(self, writers: list[Writer], value: Any) -> list[Writer]:
+        """A generator sent in error repeats its draws in every child. Other values are better sent than stale."""
+        is_generator = issubclass(type(value), _GENERATORS)
+        return [writer for writer in writers if not (writer.is_unlikely if is_generator else writer.has_not_run)]
 
     def is_volatile(self, owner: Any, name: str, value: Any) -> bool:
         source = self._sources.get(id(owner))

@@ -20,7 +20,7 @@ from torchferry._transfer.code.assignments import Assignment
 from torchferry._transfer.code.changes import Changes, Writer, is_users
 from torchferry._transfer.code.modules import PLAIN
 from torchferry._transfer.code.script import Position, Script
-from torchferry._transfer.code.ties import Ties
+from torchferry._transfer.code.ties import Group, Ties
 from torchferry._transfer.memory.sharing import is_shared_on_purpose
 
 _STOCK = (torch.Tensor, torch.nn.Parameter)
@@ -66,10 +66,10 @@ class Overlay:
         self._changes = Changes(script, positions)
         self._ties = Ties(self._can_travel, self._changes.statements_about)
         self._digests: dict[int, tuple[Any, int | None]] = {}
+        self._can_go: dict[int, tuple[Any, bool]] = {}
         self._main = sys.modules["__main__"]
         self._visited: dict[int, Any] = {}
         self._used: set[tuple[int, str]] = set()
-        self._riders: set[tuple[int, str]] = set()
         #: For each function that travels, the names by which code would call it. None stands for a sure call.
         self._travelling: dict[tuple[int, str], set[str | None]] = {}
         self._mentioned: set[str | None] = {None}
@@ -98,19 +98,30 @@ class Overlay:
                 self._used.add((id(owner), name))
                 if not self._is_missing(owner, name) or not self._at_launch:
                     pending.extend(reach.definitions_behind(value))
-                if (id(owner), name) not in self._riders:
-                    candidates.append((owner, name, value))
+                candidates.append((owner, name, value))
+        if self.is_for_pool and self._at_launch:
+            candidates += self._tied_for_tasks(candidates)
         # Judged only now, when all the code that travels with the definition is known.
-        missing: list[Assignment] = []
-        changed: list[Assignment] = []
+        missing: Group = []
+        changed: Group = []
         for owner, name, value in candidates:
             if (found := self._judge(owner, name, value)) is None:
                 self._ties.keep(Assignment(owner, name, value, in_place=True))
             else:
                 (missing if self._is_missing(owner, name) else changed).append(found)
-        groups = [self._with_riders(group) for group in self._ties.groups(changed, missing)]
+        groups = self._ties.groups(changed, missing)
         self.fills += [found for group in groups for found in group if found.in_place]
-        return [found for group in groups for found in self._prepared(group)]
+        return [self._prepared(found, number) for number, group in enumerate(groups) for found in group]
+
+    def _tied_for_tasks(self, used: list[tuple[Any, str, Any]]) -> list[tuple[Any, str, Any]]:
+        """What is tied to an initializer's models. If a task brought it later, that would undo the initializer."""
+        models = [Assignment(*use) for use in used if reach.holds_parameters(use[2])]
+        modules = {found.owner for found in models if type(found.owner) is types.ModuleType}
+        unused = [Assignment(module, *item) for module in modules for item in vars(module).copy().items()]
+        unused = [found for found in unused if found.key not in self._used and not found.name.startswith("__")]
+        tied = [found for found in self._ties.take_tied(models, unused) if self._can_travel(found.value)]
+        self._used.update(found.key for found in tied)
+        return [found[:3] for found in tied]
 
     def _digest(self, value: Any) -> int | None:
         if id(value) not in self._digests:
@@ -118,30 +129,15 @@ class Overlay:
         return self._digests[id(value)][1]
 
     def _can_travel(self, value: Any) -> bool:
-        return self._digest(value) is not None if self.is_for_pool else self._trials.can_travel(value)
+        if id(value) not in self._can_go:
+            can = self._digest(value) is not None if self.is_for_pool else self._trials.can_travel(value)
+            self._can_go[id(value)] = value, can
+        return self._can_go[id(value)][1]
 
-    def _with_riders(self, group: list[Assignment]) -> list[Assignment]:
-        """A pool's next task may use the optimizer, so a model brings the optimizers and models that it is tied to."""
-        parameters = {key for found in group if self.is_for_pool for key in reach.parameters_behind(found.value)}
-        modules = {found.owner for found in group if parameters and type(found.owner) is types.ModuleType}
-        riders = [
-            Assignment(module, name, value, in_place=not self._changes.rebinding(module, name))
-            for module in modules
-            for name, value in vars(module).copy().items()
-            if (id(module), name) not in self._used and not name.startswith("__")
-            if issubclass(type(value), torch.nn.Module) or reach.holds_optimizer(value)
-            if parameters & reach.parameters_behind(value) and self._can_travel(value)
-        ]
-        self._riders.update(rider.key for rider in riders)
-        return group + riders
-
-    def _prepared(self, group: list[Assignment]) -> Iterator[Assignment]:
-        """A group has one revision, so that a model is never replaced without its optimizer."""
-        values = (found.value for found in group)
-        revision = frozenset((id(value), self._digest(value)) for value in values) if self.is_for_pool else None
-        for found in group:
-            repaired("global", f"{found.owner.__name__}.{found.name}, set at run time, was sent along")
-            yield found._replace(unshared=self._unshared(found.value), revision=revision)
+    def _prepared(self, found: Assignment, group: int) -> Assignment:
+        repaired("global", f"{found.owner.__name__}.{found.name}, set at run time, was sent along")
+        revision = (id(found.value), self._digest(found.value)) if self.is_for_pool else None
+        return found._replace(unshared=self._unshared(found.value), revision=revision, group=group)
 
     def _unshared(self, value: Any) -> tuple[torch.Tensor, ...]:
         held = [tensor for tensor in reach.tensors_behind(value).values() if type(tensor) in _STOCK and tensor.is_cpu]
@@ -173,7 +169,7 @@ class Overlay:
             return None
         volatile = self._changes.is_volatile(owner, name, value)
         # Code that travels, and that nothing here is known to have called, is there for the child to run.
-        behind = [writer for writer in writers if not writer.has_not_run]
+        behind = self._changes.may_have_run(writers, value)
         if not any(writer.is_called or not (volatile or writer.function in self._travelling) for writer in behind):
             return None
         return Assignment(owner, name, value, in_place=not rebinding) if self._can_travel(value) else None

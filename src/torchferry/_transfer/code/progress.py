@@ -8,7 +8,7 @@ import types
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from torchferry._transfer.code.branches import untaken_arm
+from torchferry._transfer.code.branches import other_arm, unlikely_arm
 from torchferry._transfer.code.script import Position
 from torchferry._transfer.code.source import Source
 
@@ -23,7 +23,9 @@ def _count_calls(name: str, source: Source, sources: tuple[Source, ...]) -> int:
     return sum(is_method or call.receiver is None or call.receiver in each.imported_names for each, call in calls)
 
 
-def _rests(stack: list[tuple[Position, types.ModuleType, Source]], sources: tuple[Source, ...]) -> Iterable[_Rest]:
+def _rests(
+    stack: list[tuple[Position, types.ModuleType, Source]], sources: tuple[Source, ...], trusts_tests: bool
+) -> Iterable[_Rest]:
     """From the script's top level inwards, for as long as each call can only be the first."""
     for depth, ((_, code, line), module, source) in enumerate(stack):
         if depth == 0:
@@ -37,12 +39,13 @@ def _rests(stack: list[tuple[Position, types.ModuleType, Source]], sources: tupl
         last = max(number or 0 for _, _, number in code.co_lines())
         reached = max([line, *(span.last for span in spans)])
         yield source, function, range(reached + 1, last + 1)
-        # Reading a frame's own variables would keep them alive past a `del`.
-        own = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
-        readable = {name: value for name, value in vars(module).copy().items() if name not in own}
-        for branch in source.branches:
-            if code.co_firstlineno <= branch.test.lineno <= line and (arm := untaken_arm(branch, line, readable)):
-                yield source, function, arm
+        passed = [branch for branch in source.branches if code.co_firstlineno <= branch.test.lineno <= line]
+        arms = [other_arm(branch, line) for branch in passed]
+        if trusts_tests:  # Reading a frame's own variables would keep them alive past a `del`.
+            own = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+            readable = {name: value for name, value in vars(module).copy().items() if name not in own}
+            arms += [unlikely_arm(branch, readable) for branch in passed]
+        yield from ((source, function, arm) for arm in arms if arm)
         if any(span.repeats for span in spans):
             return
 
@@ -71,19 +74,21 @@ def _called(sources: tuple[Source, ...], roots: frozenset[str], left_out: tuple[
 
 @functools.lru_cache(maxsize=32)
 def _called_unseen(sources: tuple[Source, ...]) -> frozenset[str]:
-    """Functions that a table, a decorator or a framework may call."""
+    """Functions that a table or a registry may call."""
     given_away = {name for source in sources for name in source.given_away}
     return frozenset(given_away.difference(*(source.entry_points for source in sources)))
 
 
 class Progress:
-    def __init__(self, modules: Sequence[tuple[types.ModuleType, Source]], positions: Sequence[Position]) -> None:
-        """`modules` begins with the script."""
+    def __init__(
+        self, modules: Sequence[tuple[types.ModuleType, Source]], positions: Sequence[Position], *, trusts_tests: bool
+    ) -> None:
+        """`modules` begins with the script. With `trusts_tests`, an `if` is taken to have gone as it would go now."""
         homes = {id(vars(module)): (module, source) for module, source in modules}
         everything = tuple(source for _, source in homes.values())
         stack = [(position, *homes[position.namespace]) for position in positions if position.namespace in homes]
         running = frozenset(position.code.co_name for position, _, _ in stack)
-        self._rests = tuple(_rests(stack, everything))
+        self._rests = tuple(_rests(stack, everything, trusts_tests))
         self._called = _called(everything, running, ())
         self._called_so_far = _called(everything, running | _called_unseen(everything), self._rests)
 

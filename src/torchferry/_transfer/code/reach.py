@@ -67,12 +67,8 @@ def tensors_behind(value: Any) -> dict[int, torch.Tensor]:
     return found
 
 
-def parameters_behind(value: Any) -> set[int]:
-    return {key for key, tensor in tensors_behind(value).items() if issubclass(type(tensor), torch.nn.Parameter)}
-
-
-def holds_optimizer(value: Any) -> bool:
-    return any(issubclass(type(obj), torch.optim.Optimizer) for obj in _behind(value))
+def holds_parameters(value: Any) -> bool:
+    return any(issubclass(type(tensor), torch.nn.Parameter) for tensor in tensors_behind(value).values())
 
 
 def memory_of(view: torch.Tensor | np.ndarray[Any, Any]) -> Hashable:

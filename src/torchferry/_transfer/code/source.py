@@ -70,7 +70,7 @@ class Source:
     branches: list[Branch] = dataclasses.field(default_factory=list)
     imported_names: set[str] = dataclasses.field(default_factory=set)
     method_names: set[str] = dataclasses.field(default_factory=set)
-    #: Names that are used as values, and of functions that a decorator or a base class gets.
+    #: Names that are used as values, and of functions that a decorator registers.
     given_away: set[str] = dataclasses.field(default_factory=set)
     #: For each name, the lines of the top level's statements that mention it.
     early_mentions: dict[str, list[int]] = dataclasses.field(default_factory=dict)
@@ -295,18 +295,20 @@ class _Reader:
 
 
 def _note_names(tree: ast.AST, source: Source) -> None:
-    called = {id(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call)}
-    for node in ast.walk(tree):
-        if isinstance(node, ast.alias):
-            source.imported_names.update(_bound_names(node))
-        elif isinstance(node, ast.ClassDef):
-            methods = {name for member in node.body for name in _bound_names(member)}
-            source.method_names |= methods
-            source.given_away |= methods if node.bases else set()
-        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.decorator_list:
-            source.given_away.add(node.name)
-        elif isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load) and id(node) not in called:
-            source.given_away.add(node.id if isinstance(node, ast.Name) else node.attr)
+    nodes = list(ast.walk(tree))
+    called = {id(node.func) for node in nodes if isinstance(node, ast.Call)}
+    source.imported_names.update(name for node in nodes if isinstance(node, ast.alias) for name in _bound_names(node))
+    for node in nodes:
+        if isinstance(node, ast.ClassDef):
+            source.method_names.update(name for member in node.body for name in _bound_names(member))
+        elif isinstance(node, ast.FunctionDef):
+            if any("register" in word for decorator in node.decorator_list for word in _words(decorator)):
+                source.given_away.add(node.name)
+        elif id(node) not in called and isinstance(getattr(node, "ctx", None), ast.Load):
+            if isinstance(node, ast.Name):
+                source.given_away.add(node.id)
+            elif isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in source.imported_names:
+                source.given_away.add(node.attr)
 
 
 def read_source(text: bytes | str) -> Source:
