@@ -3,13 +3,15 @@ VENV ?= .venv
 TORCH := torch==2.13.0
 BIN := $(VENV)/bin
 # The two variables let DeepSpeed install without CUDA or a compiler.
-INSTALL := DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(BIN)/pip install --quiet $(TORCH)
+INSTALL := DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(BIN)/pip install --quiet --no-compile $(TORCH)
+# pip would compile on one core. Some packages ship files for other Pythons, which fail to compile here.
+COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 $(VENV)/lib || true
 
 .PHONY: test test-stack test-install test-versions lint demo bench
 
 test: lint $(VENV)/frameworks.stamp
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -n 2 -q
+	$(BIN)/pytest -n 2 --dist worksteal -q
 
 # The launchers and examples, with the slow tests that `make test` leaves out. One downloads a small model.
 test-stack: $(VENV)/frameworks.stamp
@@ -42,8 +44,10 @@ $(VENV)/dev.stamp: pyproject.toml setup.py requirements/dev.txt $(shell find src
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL)
 	$(INSTALL) --editable . --requirement requirements/dev.txt
+	$(COMPILE)
 	touch $@
 
 $(VENV)/%.stamp: requirements/%.txt $(VENV)/dev.stamp
 	$(INSTALL) --requirement $<
+	$(COMPILE)
 	touch $@

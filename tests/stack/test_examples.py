@@ -22,6 +22,7 @@ def test_large_corpus(tmp_path):
     assert accuracy(done) > 95
 
 
+@pytest.mark.slow
 @pytest.mark.frameworks
 def test_lightning_with_wandb(tmp_path):
     done = succeed([*RUN, EXAMPLES / "lightning_wandb.py"], cwd=tmp_path)
@@ -30,6 +31,7 @@ def test_lightning_with_wandb(tmp_path):
     assert b"gradients/layers.0.weight" in run.read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.frameworks
 def test_accelerate_with_a_local_collate(tmp_path):
     assert accuracy(succeed([*RUN, *accelerate_launch(), EXAMPLES / "accelerate_collate.py"], cwd=tmp_path)) > 95
@@ -42,6 +44,7 @@ def test_a_hydra_model_that_holds_lambdas(tmp_path):
     assert accuracy(done) > 90
 
 
+@pytest.mark.slow
 @pytest.mark.frameworks
 def test_graph_pairs(tmp_path):
     assert accuracy(succeed([*PYTHON, EXAMPLES / "graph_pairs.py"], cwd=tmp_path)) > 90
