@@ -10,7 +10,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils.data import IterableDataset, Sampler, WeightedRandomSampler, random_split
+from torch.utils.data import ChainDataset, IterableDataset, Sampler, WeightedRandomSampler, random_split
 
 import torchferry
 
@@ -205,3 +205,43 @@ def test_states_of_version_1_still_resume():
     assert golden.keys() == KINDS.keys()
     for kind, (state, rest) in golden.items():
         assert list(resumed(state, kind, 2)) == rest, kind
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}, {"distributed": True}])
+def test_a_generator_that_is_first_used_late_in_the_epoch_is_saved(options):
+    saved, again = (torchferry.DataLoader(ChainDataset([OwnShuffle(), OwnShuffle()]), 2, **options) for _ in range(2))
+    list(saved)
+    batches = iter(saved)
+    list(itertools.islice(batches, 10))
+    again.load_state_dict(through_a_file(saved.state_dict()))
+    assert torch.equal(torch.cat(list(again)), torch.cat(list(batches)))
+
+
+def test_a_streams_generator_goes_on_in_the_next_epoch():
+    saved, again = (torchferry.DataLoader(OwnShuffle(), 2) for _ in range(2))
+    list(saved)
+    again.load_state_dict(through_a_file(saved.state_dict()))
+    assert torch.equal(torch.cat(list(again)), torch.cat(list(saved)))
+
+
+def test_an_order_that_differs_only_after_the_first_batch_is_refused():
+    class Files(IterableDataset):
+        def __init__(self, starts):
+            self.starts = starts
+
+        def __iter__(self):
+            return (start + row for start in self.starts for row in range(10))
+
+    saved, again = (torchferry.DataLoader(Files(starts), 2) for starts in ([0, 10, 20, 30], [0, 30, 20, 10]))
+    list(itertools.islice(saved, 13))
+    again.load_state_dict(saved.state_dict())
+    with pytest.raises(RuntimeError, match="other records on the way"):
+        list(again)
+
+
+def test_a_shuffled_epoch_does_not_go_on_in_order():
+    saved, again = (torchferry.DataLoader(range(9), 2, shuffle, distributed=True) for shuffle in (True, False))
+    next(iter(saved))
+    again.load_state_dict(saved.state_dict())
+    with pytest.raises(ValueError, match="epoch that was shuffled"):
+        list(again)

@@ -71,3 +71,20 @@ def test_cuda_tensors_are_shared_with_ranks():
     scores = torch.zeros(2, device="cuda")
     results = torchferry.spawn(lambda rank, scores: scores[rank].add_(rank + 1).clone(), (scores,), 2)
     assert scores.tolist() == [float(result) for result in results] == [1, 2]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_what_a_batch_derives_or_moves_itself_arrives_too(device):
+    class Box:
+        def to(self, device):
+            self.ones = torch.ones(1, device=device)
+
+    @dataclasses.dataclass
+    class Batch:
+        ids: torch.Tensor
+
+        def __post_init__(self):
+            self.mask, self.box = self.ids > 0, Box()
+
+    [batch] = torchferry.DataLoader(range(2), 2, collate_fn=lambda ids: Batch(torch.tensor(ids)), device=device)
+    assert {batch.ids.device.type, batch.mask.device.type, batch.box.ones.device.type} == {device}

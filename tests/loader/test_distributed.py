@@ -3,6 +3,7 @@
 import collections
 import os
 import random
+import time
 import warnings
 
 import pytest
@@ -178,7 +179,18 @@ def special_cases(rank):
         def __iter__(self):
             return iter(range(int(os.environ["PART"]), 8, 2))
 
+    class Labelled(torch.utils.data.Dataset):
+        def __init__(self, rows):
+            self.rows, self.labels = rows, [0] * len(rows)
+
+        def __len__(self):
+            return len(self.rows)
+
+        def __getitem__(self, index):
+            return self.rows[index]
+
     return {
+        "loses": attempt(Labelled(data[rank::2]), 5, uneven="allow"),
         "orders": [list(shuffled) for _ in range(3)],
         "after a break": (list(stream), []),
         "torch's sampler": attempt(data, sampler=DistributedSampler(data)),
@@ -217,8 +229,8 @@ def test_data_that_is_already_split_is_refused_on_every_rank(special, name):
     assert all(isinstance(error, str) and "split" in error for error, _ in special[name])
 
 
-@pytest.mark.parametrize("name", ["padded", "dropped"])
-def test_padding_and_dropping_are_reported(special, name):
+@pytest.mark.parametrize("name", ["padded", "dropped", "loses"])
+def test_padding_dropping_and_a_likely_second_split_are_reported(special, name):
     assert all(name in messages[0] for _, messages in special[name])
 
 
@@ -276,3 +288,19 @@ def test_a_killed_ddp_job_resumes_to_the_weights_of_an_unbroken_one(tmp_path):
         torchferry.spawn(train, (paths, tmp_path / "broken.pt", (1, 5)), 2, backend="gloo")
     resumed = torchferry.spawn(train, (paths, tmp_path / "broken.pt", None), 2, backend="gloo")
     torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+
+
+def test_the_rank_whose_stream_fails_at_once_is_blamed():
+    class Missing(IterableDataset):
+        def __iter__(self):
+            yield 1 / (1 - dist.get_rank())
+
+    def load(rank):
+        try:
+            list(torchferry.DataLoader(Missing(), distributed=True))
+        finally:
+            time.sleep(rank / 2)
+
+    with pytest.raises(torch.multiprocessing.ProcessRaisedException) as caught:
+        torchferry.spawn(load, nprocs=2, backend="gloo")
+    assert isinstance(caught.value.__cause__, ZeroDivisionError)

@@ -1,6 +1,7 @@
 """Workers that raise, die and hang."""
 
 import ctypes
+import dataclasses
 import errno
 import itertools
 import multiprocessing
@@ -11,6 +12,7 @@ import threading
 import time
 import traceback
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
@@ -173,3 +175,29 @@ def test_workers_that_use_cuda_are_started_again_without_fork(dataset):
     with pytest.warns(TorchferryWarning, match="without fork") as caught:
         assert [[index for batch in loader for index in batch] for _ in range(2)] == [list(range(24))] * 2
     assert (sum(w.category is TorchferryWarning for w in caught), loader.stats()["restarts"]) == (1, 2)
+
+
+@pytest.mark.parametrize("make", [list, np.array, torch.tensor])
+def test_a_forked_worker_is_not_replaced_from_a_dataset_that_has_changed(make):
+    rows = make(range(24))
+    batches = iter(loader_of(torch.utils.data.Subset(rows, range(24))))
+    rows[:] = make(range(24)[::-1])
+    batches._workers[0].kill()
+    with pytest.raises(RuntimeError, match="dataset has changed since the workers started"):
+        list(batches)
+
+
+def test_a_frozen_exception_keeps_its_type():
+    @dataclasses.dataclass(frozen=True)
+    class Frozen(Exception):
+        code: int
+
+    def fail():
+        raise Frozen(3)
+
+    batches = iter(loader_of(Faulty(fail)))
+    try:  # pytest.raises would assign to it.
+        list(batches)
+    except Frozen as error:
+        code = error.code
+    assert code == 3

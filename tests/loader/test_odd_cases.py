@@ -349,5 +349,6 @@ def test_a_wrapper_whose_cache_has_filled_is_the_same_dataset():
 
     saved, resumed = (torchferry.DataLoader(Head(cached), 2) for cached in ("filled", None))
     next(iter(saved))
-    resumed.load_state_dict(saved.state_dict())
+    with pytest.warns(torchferry.TorchferryWarning, match="If that is a cache"):
+        resumed.load_state_dict(saved.state_dict())
     assert [batch.tolist() for [batch] in resumed] == [[2, 3]]

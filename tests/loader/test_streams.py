@@ -1,6 +1,7 @@
 """Streams over the workers of one process, `shard`, and `reseed`."""
 
 import itertools
+import multiprocessing
 import os
 import random
 import warnings
@@ -176,3 +177,65 @@ def test_reseed_spares_a_stream_that_shards_itself():
         warnings.simplefilter("error", TorchferryWarning)
         assert sorted(records(Shuffles(), reseed=True)) == list(range(21))
         assert len(set(records(Draws(), reseed=True))) == 8
+
+
+def test_many_calls_with_few_items_end_no_reader():
+    folders = [[number] for number in range(1100)] + [[]] * 1100 + [range(1100, 1110)]
+    stream = Stream(lambda: (item for folder in folders for item in shard(folder)))
+    assert sorted(records(stream)) == list(range(1110))
+
+
+def test_workers_that_take_turns_at_a_cursor_are_not_cut_to_one():
+    cursor, rows = multiprocessing.Value("i"), [7] * 20
+
+    def read():
+        while True:
+            with cursor.get_lock():
+                place, cursor.value = cursor.value, cursor.value + 1
+            if place >= len(rows):
+                return
+            yield rows[place]
+
+    with pytest.warns(TorchferryWarning, match="the state that they share"):
+        assert list(torchferry.DataLoader(Stream(read), None, num_workers=2, multiprocessing_context="fork")) == rows
+
+
+def test_a_repeated_stream_that_begins_with_an_error_is_warned_of():
+    class BadFirst(IterableDataset):
+        def __iter__(self):
+            return map(int, "x0123")
+
+    batches = iter(torchferry.DataLoader(BadFirst(), 2, num_workers=2))
+    for _ in range(2):
+        with pytest.raises(ValueError, match="invalid literal"):
+            next(batches)
+    with pytest.warns(TorchferryWarning, match="could not be compared"):
+        next(batches)
+
+
+def test_distributed_notices_long_copies_and_keeps_a_reused_buffers_values():
+    def shuffled():
+        return random.Random(get_worker_info().id).sample(range(60_000), 60_000)
+
+    def refilled():
+        buffer = np.zeros(1)
+        for number in range(4):
+            buffer[0] = number
+            yield {"row": buffer}
+
+    with pytest.raises(RuntimeError, match="seemed to split itself"):
+        list(torchferry.DataLoader(Stream(shuffled), 5000, num_workers=2, distributed=True))
+    assert [batch["row"].item() for batch in torchferry.DataLoader(Stream(refilled), distributed=True)] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("dataset", [range(2), Stream(lambda: shard(range(2)))], ids=["map", "stream"])
+def test_reseed_reaches_a_collate_function_in_the_training_process(dataset):
+    def first_draw(seed):
+        rng = np.random.default_rng(0)
+        options = {"num_workers": 1, "collate_in": "main", "reseed": True, "distributed": True}
+        generator = torch.Generator().manual_seed(seed)
+        return next(
+            iter(torchferry.DataLoader(dataset, collate_fn=lambda _: rng.random(), generator=generator, **options))
+        )
+
+    assert first_draw(0) == first_draw(0) != first_draw(1)

@@ -169,3 +169,23 @@ def test_running_out_of_shared_memory_says_so():
 
     with pytest.raises(MemoryError, match=r"out of memory.*Lower batch_size"):
         list(torchferry.DataLoader(torch.ones(2, 1 << 20), num_workers=1, worker_init_fn=limit))
+
+
+@pytest.mark.skipif(not _platform.LINUX, reason="only Linux can tie a process to another")
+@pytest.mark.parametrize("killed", [False, True])
+def test_an_executor_that_a_worker_keeps_ends_with_it(killed):
+    executors = []
+
+    def collate(_rows):
+        executors.append(concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork")))
+        return executors[-1].submit(os.getpid).result()
+
+    batches = iter(torchferry.DataLoader([0], collate_fn=collate, num_workers=1, multiprocessing_context="fork"))
+    descendant, [worker] = psutil.Process(next(batches)), batches._workers
+    if killed:
+        worker.kill()
+    list(batches)
+    deadline = time.monotonic() + 5
+    while is_running(descendant) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not is_running(descendant) and (killed or worker.exitcode == 0)

@@ -77,3 +77,17 @@ def test_a_shuffle_buffer_loses_nothing_at_a_checkpoint(stream):
     batches = list(itertools.islice(first, 3))
     second.load_state_dict(first.state_dict())
     assert sorted(row for batch in [*batches, *second] for row in batch["row"].tolist()) == list(range(problem.ROWS))
+
+
+def test_a_split_dataset_inside_a_wrapper_is_another_dataset():
+    datasets = pytest.importorskip("datasets")
+
+    class Wrapper(torch.utils.data.Dataset):
+        def __init__(self, part):
+            self.rows = datasets.Dataset.from_dict({"id": range(8)}).shard(2, part)
+
+        def __len__(self):
+            return len(self.rows)
+
+    with pytest.raises(ValueError, match="another dataset"):
+        torchferry.DataLoader(Wrapper(0)).load_state_dict(torchferry.DataLoader(Wrapper(1)).state_dict())

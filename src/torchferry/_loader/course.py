@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from torchferry import _torch_private as private
+from torchferry._errors import warn_once
 from torchferry._loader.epochs import Delivery, StreamEpoch
 from torchferry._loader.orders import SamplerOrder, samplers_of
 from torchferry._loader.progress import Mark, Progress
@@ -15,7 +16,7 @@ from torchferry._loader.ranks.peers import Peers, rank_and_size
 from torchferry._loader.ranks.shared_order import SharedOrder
 from torchferry._loader.ranks.shared_stream import SharedStreamEpoch
 from torchferry._loader.reading import generators, own_state
-from torchferry._loader.reading.digests import differ_wholly
+from torchferry._loader.reading.digests import differ_at_all, differ_wholly
 
 
 def stream_deal(loader: Any, ranks: int) -> Deal:
@@ -43,6 +44,12 @@ def _agree(loader: Any, progress: Progress, mark: Mark, peers: Peers) -> Mark:
             f"the ranks have different datasets (lengths {[other['length'] for other in identities]}), so the data is "
             "already split by rank, or each rank built it at random. distributed=True needs all of it, in one order, "
             "on every rank: seed it alike, or leave distributed out."
+        )
+    if any(differ_at_all(other["marks"], first["marks"]) for other in identities):
+        warn_once(
+            f"a list or tensor that {first['type']} holds for its samples differs between the ranks. If that is a "
+            "cache or noise, all is well. If the data is already split by rank, distributed=True loses most of it: "
+            "leave one of the two splits out."
         )
     if any(loaded) and not loaded[0]:
         raise ValueError("load_state_dict was called on some ranks but not on rank 0. Load the state on every rank.")

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, MutableMapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -13,8 +14,8 @@ from torchferry import _torch_private as private
 from torchferry._collate.refusals import is_graph
 
 
-def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor], device: torch.device) -> Any:
-    """Rebuild a batch with each tensor changed. An object of another kind that has `to` is asked to move itself."""
+def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor], change_other: Callable[[Any], Any]) -> Any:
+    """Rebuild a batch with each tensor changed, and each object of another kind that can move itself."""
 
     def visit(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
@@ -37,15 +38,22 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor], devi
             return type(value)([visit(item) for item in value])
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             changed_fields = copy.copy(value)
-            for field in dataclasses.fields(value):
-                object.__setattr__(changed_fields, field.name, visit(getattr(value, field.name, None)))
+            for name in {*(field.name for field in dataclasses.fields(value)), *getattr(value, "__dict__", ())}:
+                object.__setattr__(changed_fields, name, visit(getattr(value, name, None)))
             return changed_fields
         if callable(getattr(value, "to", None)) and not isinstance(value, type):
-            moved = value.to(device)
-            return value if moved is None else moved
+            return change_other(value)
         return value
 
     return visit(value)
+
+
+def _move_all(batch: Any, device: torch.device | None) -> Any:
+    def move(value: Any) -> Any:
+        moved = value.to(device)
+        return value if moved is None else moved
+
+    return map_tensors(batch, move, move)
 
 
 def resolve_device(device: torch.device | str | int) -> torch.device:
@@ -63,6 +71,8 @@ class Staged:
     #: Tensors that the side stream is filling, and the event that marks the end of that.
     in_flight: list[torch.Tensor] = dataclasses.field(default_factory=list)
     ready: Any = None
+    #: It holds what only the consumer's own stream can copy safely, since its memory cannot be handed over.
+    is_partial: bool = False
 
 
 class Mover:
@@ -87,20 +97,26 @@ class Mover:
             if device is None:
                 return Staged(batch)
             if self._stream is None:
-                return Staged(map_tensors(batch, lambda tensor: tensor.to(device), device))
+                return Staged(_move_all(batch, device))
             staged = Staged(None)
-            staged.batch = map_tensors(batch, lambda tensor: self._copy(tensor, staged.in_flight), device)
+            staged.batch = map_tensors(
+                batch, functools.partial(self._copy, staged), functools.partial(self._leave, staged)
+            )
             staged.ready = self._stream.record_event()
             return staged
 
-    def _copy(self, tensor: torch.Tensor, in_flight: list[torch.Tensor]) -> torch.Tensor:
+    def _leave(self, staged: Staged, value: Any) -> Any:
+        staged.is_partial = True
+        return private.pin(value) if self._pin and not isinstance(value, torch.Tensor) else value
+
+    def _copy(self, staged: Staged, tensor: torch.Tensor) -> Any:
         if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-            return tensor.to(self._device)
-        # Pinning copies, so the slab is free at once; torch keeps the pinned block until the transfer is over.
-        pinned = tensor.pin_memory() if 0 not in tensor.stride() else tensor.contiguous().pin_memory()
+            return self._leave(staged, tensor)
+        # Always a copy, so the source is free at once; torch keeps the pinned block until the transfer is over.
+        pinned = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
         with torch.cuda.stream(self._stream):
-            in_flight.append(pinned.to(self._device, non_blocking=True))
-        return in_flight[-1]
+            staged.in_flight.append(pinned.to(self._device, non_blocking=True))
+        return staged.in_flight[-1]
 
     def stage_ahead(self, make_batch: Callable[[], Any]) -> Future[Staged]:
         self._thread = self._thread or ThreadPoolExecutor(1, "torchferry-mover")
@@ -112,7 +128,7 @@ class Mover:
             consumer.wait_event(staged.ready)
             for tensor in staged.in_flight:
                 tensor.record_stream(consumer)  # Or the side stream could reuse its memory while it is being read.
-        return staged.batch
+        return _move_all(staged.batch, self._device) if staged.is_partial else staged.batch
 
     def close(self) -> None:
         if self._thread:

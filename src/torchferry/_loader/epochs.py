@@ -157,6 +157,7 @@ class StreamEpoch(_Epoch):
         self._readers.begin_epoch([begin._replace(bookmark=mark, role=role) for mark in self.cursor.bookmarks])
         self._keeps_bookmarks = begin.bookmarks
         self._firsts: list[Job] = []
+        self._began_with_failure = False
         if role is None:
             self._firsts = [self._submit(worker_id) for worker_id in range(workers)]
         else:
@@ -209,7 +210,8 @@ class StreamEpoch(_Epoch):
             verdict = repeats.judge(firsts, workers)
         if verdict is None:
             return
-        if repeats.act_on(verdict, self._recipe.dataset, workers, self._recipe.worker_init_fn is not None):
+        self._began_with_failure = workers > 1 and any(job.notes and job.notes.faults for job in self._firsts)
+        if repeats.act_on(verdict, self._recipe, workers, len(self.request) if self._recipe.is_batched else 1):
             self.assign(_ALONE, idle=range(1, workers))
             self._readers.keep_one_worker()
             self.cursor = Cursor(self.cursor.bookmarks[:1], 0, _ALONE)
@@ -255,7 +257,11 @@ class StreamEpoch(_Epoch):
         return not self._jobs and not self._firsts
 
     def __next__(self) -> Any:
-        return self._deliver(self.next_job())
+        batch = self._deliver(self.next_job())
+        if self._began_with_failure:  # Said only now, when the program has gone on after the error.
+            self._began_with_failure = False
+            repeats.warn_of_failed_start(self._recipe, len(self._readers))
+        return batch
 
     def position(self) -> dict[str, Any]:
         return {"cursors": [self.cursor]}

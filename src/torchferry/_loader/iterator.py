@@ -16,6 +16,7 @@ from torchferry._loader.epochs import Delivery, MapEpoch, StreamEpoch
 from torchferry._loader.local import LocalEpoch, LocalReader
 from torchferry._loader.options import HasOptions, options_of
 from torchferry._loader.protocol import Begin
+from torchferry._loader.reading import generators
 from torchferry._loader.reading.fetching import Fetcher
 from torchferry._loader.reading.recipe import Recipe
 from torchferry._loader.stats import stats_of
@@ -55,6 +56,8 @@ class LoaderIterator(private.BaseIterator):
         if self._pool is not None:
             self.restart_sampler(loader, sampler)
         begin = course.begin(self._seed) if course else Begin(self._seed)
+        if begin.reseed:
+            generators.seed_all(_recipe(loader).consumers_generators(), begin.seed, begin.epoch, begin.rank)
         if self._pool is not None:
             # A checkpoint of a shared epoch counts the samples up to a point, so they must come in order.
             in_order = getattr(loader, "in_order", True) or begin.distributed

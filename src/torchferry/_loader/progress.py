@@ -12,12 +12,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from torchferry import _torch_private as private
+from torchferry._errors import warn_once
 from torchferry._loader.epochs import Cursor
 from torchferry._loader.orders import sampler_generators, samplers_of
 from torchferry._loader.protocol import Bookmark, Role
 from torchferry._loader.ranks.peers import rank_and_size
 from torchferry._loader.reading import generators, own_state
-from torchferry._loader.reading.digests import differ_wholly, fingerprint_digests
+from torchferry._loader.reading.digests import differ_at_all, differ_wholly, fingerprint_digests
 from torchferry._transfer.messages import dump_copy
 
 VERSION = 1
@@ -108,6 +109,12 @@ def _batch_size(loader: Any) -> Any:
     return getattr(loader.batch_sampler, "batch_size", None)
 
 
+def _lasting_generators(loader: Any, rank: int) -> dict[str, Any]:
+    """Those in this process that the next epoch's order depends on. Another rank's stream may have other seeds."""
+    is_read_here = private.is_stream(loader) and not loader.num_workers and rank == rank_and_size()[0]
+    return sampler_generators(loader) | dict(generators.find_generators(loader.dataset) if is_read_here else ())
+
+
 def save(loader: Any, progress: Progress, mark: Mark) -> dict[str, Any]:
     if not progress.is_tracked:  # Lightning asks every loader, so this is refused only when it is loaded.
         return {"format": _FORMAT, "version": VERSION, "untracked": True}
@@ -124,7 +131,7 @@ def save(loader: Any, progress: Progress, mark: Mark) -> dict[str, Any]:
         "batches": mark.batches,
         "position": _converted(mark.position, _plain_cursor),
         "starts": [_plain_cursor(cursor) for cursor in mark.starts or ()],
-        "generators": generators.get_states(sampler_generators(loader)) if between_epochs else {},
+        "generators": generators.get_states(_lasting_generators(loader, mark.rank)) if between_epochs else {},
         "samplers": mark.samplers or {},
     }
     return copy.deepcopy(state)
@@ -139,6 +146,11 @@ def _check_dataset(saved: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
         raise ValueError(
             f"this state is from another dataset: it was saved for a {name(saved)}, and this loader has {other}. "
             "Build the dataset as the saved run did (seed any random split), or start without the loader's state."
+        )
+    if differ_at_all(saved["marks"], ours["marks"]):
+        warn_once(
+            f"a list or tensor that {ours['type']} holds for its samples is not as it was when this state was saved. "
+            "If that is a cache or noise, all is well. If the samples are others, start without the loader's state."
         )
 
 
@@ -181,7 +193,7 @@ def load(loader: Any, progress: Progress, state: Mapping[str, Any]) -> None:
     _check_settings(state, loader)
     starts = [_cursor(cursor) for cursor in state["starts"]]
     position = _converted(state["position"], _cursor)
-    generators.set_states(sampler_generators(loader), state["generators"])
+    generators.set_states(_lasting_generators(loader, state["rank"]), state["generators"])
     own_state.load_states(samplers_of(loader), state["samplers"])
     progress.mark = progress.earlier = Mark(
         state["epoch"], state["seed"], position, starts, state["batches"], state["rank"], state["samplers"]

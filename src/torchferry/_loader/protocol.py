@@ -11,8 +11,8 @@ class Role(NamedTuple):
     #: A reader that is not split from the other workers, or the other ranks, takes itself for the only one.
     splits_workers: bool = True
     splits_ranks: bool = True
-    #: How many records to keep a tally of, to be compared at the end.
-    tally: float = 0
+    #: Keep a tally of the records, to be compared at the end.
+    tallies: bool = False
 
 
 class FirstBatch(NamedTuple):
@@ -49,6 +49,8 @@ class Bookmark(NamedTuple):
     #: read to the end `passes` times. So it does what it does there, such as counting the epoch.
     earlier: bytes | None = None
     passes: int = 0
+    #: The summed digests of a few of the records so far, which must be the same when they are read again.
+    trail: int | None = None
 
     def starting(self, first: FirstBatch | None) -> "Bookmark":
         if first is None or self.generators is not None:
@@ -64,6 +66,7 @@ class Bookmark(NamedTuple):
             records=max(self.records, notes.records),
             faults=max(self.faults, notes.faults),
             ended=notes.ended,
+            trail=notes.trail if notes.records >= self.records else self.trail,
             snapshot=snapshot,
             is_stateful=bool(notes.snapshot),
         )
@@ -134,6 +137,7 @@ class Notes(NamedTuple):
     offers: list[tuple[int, int, int]]
     #: The count and the summed digests of the records so far, and whether any two differed.
     tally: tuple[int, int, bool]
+    trail: int | None
 
 
 class Reply(NamedTuple):

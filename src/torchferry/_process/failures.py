@@ -55,8 +55,10 @@ class Failure:
         try:
             links = pickle.loads(self.data or b"")
             for error, frames, cause, context, suppress_context in links:
-                error.__traceback__ = frames and tblib.Traceback.from_dict(frames).as_traceback()
-                error.__cause__, error.__context__, error.__suppress_context__ = cause, context, suppress_context
+                error.with_traceback(frames and tblib.Traceback.from_dict(frames).as_traceback())
+                chain = {"__cause__": cause, "__context__": context, "__suppress_context__": suppress_context}
+                for name, value in chain.items():
+                    object.__setattr__(error, name, value)  # Frozen dataclasses refuse setattr.
         except Exception:
             return RuntimeError(f"a child raised an exception that could not be sent as it was:\n{self.text}")
         rebuilt: BaseException = links[0][0]

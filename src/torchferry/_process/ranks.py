@@ -28,7 +28,9 @@ from torchferry._transfer.pickler import serialize_whole
 from torchferry._transfer.standalone import loads, to_bytes
 
 #: What a rank raises because a peer has gone. The fault is the peer's.
-_LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|ncclRemoteError|remote process exited")
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset) by peer|Broken pipe|ncclRemoteError|remote process exited|failed on another rank"
+)
 #: How long such a peer is given to finish failing.
 _SETTLE_SECONDS = 5
 #: How long ranks are given to clean up when the caller is interrupted.

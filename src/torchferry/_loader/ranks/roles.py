@@ -5,15 +5,12 @@ reason to. Otherwise they are copies, and only the first is delivered. Whatever 
 checked against a tally of all that each reader yields.
 """
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from torchferry._errors import warn_once
 from torchferry._loader.protocol import FirstBatch, Role
 
-#: Split readers whose first this many records are not all the same ones are not copies.
-_SPLIT_TALLY = 50_000
 _CURE = "Shard it with torchferry.shard in __iter__, and in no other way."
 
 Tally = tuple[int, int, bool]
@@ -48,8 +45,8 @@ def cast(firsts: Sequence[Sequence[FirstBatch]], has_init: bool, knows_of_ranks:
             f"the readers of {name} begin differently, and nothing shows that they split it. It is taken to shuffle, "
             f"so one reader's records are delivered. That is checked when the first epoch ends. {_CURE}"
         )
-    tally = math.inf if doubts_workers or doubts_ranks else _SPLIT_TALLY if splits_workers or splits_ranks else 0
-    return Casting(Role(splits_workers, splits_ranks, tally), doubts_workers, doubts_ranks)
+    tallies = doubts_workers or doubts_ranks or splits_workers or splits_ranks
+    return Casting(Role(splits_workers, splits_ranks, tallies), doubts_workers, doubts_ranks)
 
 
 def _are_copies(tallies: Sequence[Tally]) -> bool:

@@ -83,6 +83,12 @@ class SharedOrder:
         #: Of an order that the sampler gave: its digest, and the samplers' own states beforehand.
         self._origin: dict[str, Any] | None = position["origin"] if position else None
         self._order = _plain_order(self._source, seed)
+        self._kind = "sampled" if self._order is None else "in order" if type(self._order) is range else "shuffled"
+        if position and position.get("order", self._kind) != self._kind:
+            raise ValueError(
+                f"this state was saved in an epoch that was {position['order']}, and this loader's is {self._kind}. "
+                "Give it the same shuffle or sampler, or start without the loader's state."
+            )
         if self._order is None:
             self._draw(loader, seed, peers, may_be_spent)
 
@@ -139,7 +145,7 @@ class SharedOrder:
         self._consumed = self._ends.pop(handed)
 
     def position(self) -> dict[str, Any]:
-        return {"samples": self._consumed, "origin": self._origin}
+        return {"samples": self._consumed, "order": self._kind, "origin": self._origin}
 
 
 def _split_batches(batches: Sequence[list[Any]], count: int) -> list[list[Any]]:

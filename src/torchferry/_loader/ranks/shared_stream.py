@@ -11,7 +11,11 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
+
 from torchferry._loader.epochs import Cursor, Delivery, StreamEpoch
+from torchferry._loader.local import LocalReader
 from torchferry._loader.protocol import Begin, Role
 from torchferry._loader.ranks import roles
 from torchferry._loader.ranks.dealing import Deal
@@ -49,6 +53,17 @@ def plan_moves(counts: Sequence[int], wanted: Sequence[int]) -> list[tuple[int, 
             spare[taker] += amount
             moves.append((giver, taker, amount))
     return moves
+
+
+def _copied(value: Any) -> Any:
+    """`deepcopy` would copy the whole storage of a view, and fail on some objects."""
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_copied, value))
+    if type(value) is np.ndarray:
+        return value.copy("K")
+    return value.clone() if type(value) is torch.Tensor else value
 
 
 class SharedStreamEpoch:
@@ -90,7 +105,7 @@ class SharedStreamEpoch:
         has_init = self._recipe.worker_init_fn is not None
         casting = roles.cast(firsts, has_init, clues.knows_of_ranks(self._recipe.dataset), self._name)
         if casting.role[:2] in self._delivery.stats.proven_roles:
-            casting = roles.Casting(casting.role._replace(tally=0))
+            casting = roles.Casting(casting.role._replace(tallies=False))
         role = casting.role
         if (role.splits_workers and workers > 1) or (self._peers.size > 1 and mine[0] and mine[0].sharded):
             clues.warn_of_unsplit_parts(self._recipe)
@@ -112,7 +127,11 @@ class SharedStreamEpoch:
         samples: list[Any] = []
         self._held.append((before, samples))  # A batch that raises was read all the same.
         batch = self._source.open(job)
-        samples += batch if self._recipe.is_batched else [batch]
+        read = batch if self._recipe.is_batched else [batch]
+        # One sample at a time, a stream may fill the same buffer again. A worker's samples have been copied already.
+        samples += (
+            _copied(read) if self._deal.batch_size == 1 and isinstance(self._delivery.readers, LocalReader) else read
+        )
 
     def _count(self) -> int:
         return sum(len(samples) for _, samples in self._held) - self._used
@@ -202,7 +221,7 @@ class SharedStreamEpoch:
 
     def _end(self) -> None:
         self.is_over = True
-        if self._casting and self._casting.role.tally:
+        if self._casting and self._casting.role.tallies:
             self._verify(self._casting)
 
     def __next__(self) -> Any:

@@ -35,13 +35,22 @@ def may_seed_itself(stream: Any) -> bool:
     return not _SEEDING_WORDS.isdisjoint(holdings.words_in_code(stream, users_only=False))
 
 
+def mentions_sharding(stream: Any) -> bool:
+    return not {"shard", "get_worker_info"}.isdisjoint(holdings.words_in_code(stream, users_only=False))
+
+
+def shares_state(stream: Any) -> bool:
+    """Whether it holds a queue, value, lock or proxy of multiprocessing."""
+    return any(str(type(obj).__module__).startswith("multiprocessing.") for _, obj in holdings.walk(stream, ""))
+
+
 def warn_of_unsplit_parts(recipe: Recipe) -> None:
     """For readers that were found to split a stream: in a chain, that was seen only of its first part."""
     parts = recipe.dataset.datasets if type(recipe.dataset) is ChainDataset else ()
     if recipe.worker_init_fn is not None or not isinstance(parts, list | tuple):
         return
     for part in parts:
-        if {"shard", "get_worker_info"}.isdisjoint(holdings.words_in_code(part, users_only=False)):
+        if not mentions_sharding(part):
             warn_once(
                 f"this ChainDataset begins with a stream that shards itself, but its part {type(part).__qualname__} "
                 "does not seem to, so each reader repeats that part. Use torchferry.shard in its __iter__ too."

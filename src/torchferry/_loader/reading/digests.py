@@ -86,7 +86,7 @@ def fingerprint(dataset: Any, depth: int = 4) -> list[Any]:
     if isinstance(dataset, ConcatDataset):
         return [[fingerprint(part, depth - 1) for part in dataset.datasets]]
     held = holdings.attributes(dataset)
-    if type(dataset).__module__.startswith("datasets.") and "_data" in held:  # Hugging Face's
+    if _is_hugging_faces(dataset):
         tables = (held["_data"], held.get("_indices"))
         return [[table.slice(0, _PROBES).to_pydict() for table in tables if table is not None]]
     marks: list[Any] = []
@@ -101,19 +101,24 @@ def fingerprint(dataset: Any, depth: int = 4) -> list[Any]:
     return [(picks, mark) for mark in marks] if picks else marks
 
 
+def _is_hugging_faces(value: Any) -> bool:
+    return type(value).__module__.startswith("datasets.") and "_data" in holdings.attributes(value)
+
+
 def _is_sized_dataset(value: Any) -> bool:
-    return issubclass(type(value), torch.utils.data.Dataset) and hasattr(type(value), "__len__")
+    is_dataset = issubclass(type(value), torch.utils.data.Dataset) or _is_hugging_faces(value)
+    return is_dataset and hasattr(type(value), "__len__")
 
 
 def _are_indices(value: Any, held: list[Any]) -> bool:
-    """Whether it may pick from another of the things held. Labels and counters repeat too often for that."""
+    """Whether it may pick from another of the things held. Labels, counters and random draws have repeats."""
     if not _is_sequence(value) or getattr(value, "ndim", 1) > 1:
         return False
     head = value[:_INDICES_SEEN]
     head = head.tolist() if hasattr(head, "tolist") else head
     bound = max((len(other) for other in held if other is not value), default=0)
     in_range = all(isinstance(item, int | np.integer) and 0 <= item < bound for item in head)
-    return in_range and 2 * len(set(head)) > len(head)
+    return in_range and 0 < len(set(head)) == len(head)
 
 
 def fingerprint_digests(dataset: Any) -> list[str]:
@@ -126,7 +131,11 @@ def fingerprint_digests(dataset: Any) -> list[str]:
 
 def differ_wholly(first: Sequence[str], second: Sequence[str]) -> bool:
     """One mark may be a cache or a random table. Only when all differ are the samples not the same."""
-    return bool(first) and len(first) == len(second) and all(a != b for a, b in zip(first, second, strict=True))
+    return differ_at_all(first, second) and all(a != b for a, b in zip(first, second, strict=True))
+
+
+def differ_at_all(first: Sequence[str], second: Sequence[str]) -> bool:
+    return len(first) == len(second) and first != second
 
 
 def settings_digest(stream: Any) -> bytes | None:

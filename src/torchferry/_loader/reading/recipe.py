@@ -44,7 +44,14 @@ class Recipe:
         return self.is_batched and (self.collate_fn is default_collate or self.collate_fn is collate)
 
     def stored_generators(self) -> dict[str, Any]:
-        return dict(find_generators({"dataset": self.dataset, "collate_fn": self.collate_fn}, ""))
+        """Those that a reader draws from."""
+        holders = {"dataset": self.dataset, "collate_fn": self.collate_fn if self.collates else None}
+        return dict(find_generators(holders, ""))
+
+    def consumers_generators(self) -> dict[str, Any]:
+        """Those that only a collate_fn in the training process draws from."""
+        readers = self.stored_generators().values()
+        return {} if self.collates else dict(find_generators(self.collate_fn, skip=[self.dataset, *readers]))
 
     def collate(self, samples: Any, indices: Any) -> Any:
         if self.has_default_collate:

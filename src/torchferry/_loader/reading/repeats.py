@@ -5,10 +5,13 @@ Losing a record is worse than repeating one, so only a stream that is plainly re
 
 import enum
 from collections.abc import Sequence
-from typing import Any
 
 from torchferry._errors import repaired, warn_once
 from torchferry._loader.protocol import FirstBatch
+from torchferry._loader.reading import clues
+from torchferry._loader.reading.recipe import Recipe
+
+_CURE = "Give each worker its share in __iter__, as in: for path in torchferry.shard(self.paths)"
 
 
 class Verdict(enum.Enum):
@@ -29,25 +32,35 @@ def judge(firsts: Sequence[FirstBatch | None], workers: int) -> Verdict | None:
     return Verdict.SAME if len(firsts) == workers else None
 
 
-def act_on(verdict: Verdict, stream: Any, workers: int, has_init: bool) -> bool:
+def act_on(verdict: Verdict, recipe: Recipe, workers: int, batch_size: int) -> bool:
     """Warn as the verdict deserves, and return whether to go on with one worker."""
-    name = type(stream).__qualname__
-    cure = "Give each worker its share in __iter__, as in: for path in torchferry.shard(self.paths)"
-    if verdict is Verdict.SAME and not has_init:
+    name, has_init = type(recipe.dataset).__qualname__, recipe.worker_init_fn is not None
+    # One record may be equal by chance, where workers take turns at a shared cursor.
+    may_take_turns = verdict is Verdict.SAME and batch_size == 1 and clues.shares_state(recipe.dataset)
+    if verdict is Verdict.SAME and not has_init and not may_take_turns:
         repaired("repeated stream", f"each worker was reading all of {name}; one worker read it once instead")
         warn_once(
             f"each of the {workers} workers was reading all of {name}, so every record would have come {workers} "
-            f"times. One worker now reads it once. For parallel speed: {cure[0].lower()}{cure[1:]}"
+            f"times. One worker now reads it once. For parallel speed: {_CURE[0].lower()}{_CURE[1:]}"
         )
         return True
     if verdict is Verdict.SAME:
         warn_once(
             f"all {workers} workers began {name} with the same batch, so every record probably comes {workers} times. "
-            f"Nothing was changed, since worker_init_fn may shard it. {cure}"
+            f"Nothing was changed, since {'worker_init_fn' if has_init else 'the state that they share'} may shard it. "
+            f"{_CURE}"
         )
     elif verdict is Verdict.DIFFERENT and not has_init:
         warn_once(
             f"{name} never calls get_worker_info(). If it shuffles a fixed set of records, each comes {workers} times, "
-            f"once from each worker; if it draws fresh samples, all is well. Nothing was changed. {cure}"
+            f"once from each worker; if it draws fresh samples, all is well. Nothing was changed. {_CURE}"
         )
     return False
+
+
+def warn_of_failed_start(recipe: Recipe, workers: int) -> None:
+    if recipe.worker_init_fn is None and not clues.mentions_sharding(recipe.dataset):
+        warn_once(
+            f"a first batch of {type(recipe.dataset).__qualname__} raised, so the workers could not be compared. It "
+            f"does not seem to shard itself, so each record may come {workers} times. Nothing was changed. {_CURE}"
+        )

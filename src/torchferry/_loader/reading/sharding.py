@@ -4,6 +4,7 @@ Shares go by what an item is, not by where it stands, so readers may list or shu
 Each reader also reports what it was offered, so that the loader can refuse items that differ between readers.
 """
 
+import collections
 import contextvars
 import dataclasses
 import itertools
@@ -21,8 +22,8 @@ T = TypeVar("T")
 _LOOK_AHEAD = 256
 #: Calls that are compared between readers in each epoch. A wrong use shows in the first few.
 _MOST_REPORTED = 64
-#: A reader that is left empty-handed this often in a row is in an endless loop over too few items.
-_MOST_EMPTY_SHARES = 1000
+#: A reader that the same items leave empty-handed this often is in an endless loop over too few of them.
+_MOST_MISSES = 1000
 
 #: The number of a call, and the count and digest of its items.
 Offer = tuple[int, int, int]
@@ -40,7 +41,8 @@ class Share:
     readers: int
     on_first_call: Callable[[], None] = lambda: None
     calls: int = 0
-    empty_in_a_row: int = 0
+    #: Since its last item: how often each offer, by its digest, has had none for it.
+    missed: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
     offers: list[Offer] = dataclasses.field(default_factory=list)
 
     def report(self, call: int, count: int, digest: int) -> None:
@@ -57,7 +59,7 @@ def _digest(item: Any) -> bytes:
     if (digest := content_digest(item)) is None:
         raise TypeError(
             f"shard cannot tell one {type(item).__name__} from another, since it cannot be pickled. "
-            "Shard the paths or numbers that lead to the items, and open each item after that."
+            "Shard the paths or keys that lead to the items, and open each item after that."
         )
     return digest
 
@@ -74,10 +76,15 @@ def _deal(items: list[Any], share: Share, call: int) -> list[Any]:
         digests = list(map(_digest, items))
         keys, total = _sort_keys(items, digests), sum(map(as_number, digests))
     share.report(call, len(items), total)
-    mine = sorted(range(len(items)), key=keys.__getitem__)[share.index :: share.readers]
-    share.empty_in_a_row = 0 if mine else share.empty_in_a_row + 1
-    if share.empty_in_a_row > _MOST_EMPTY_SHARES:
-        raise NothingToRead
+    # Or many calls with a few items each would all go to the first readers.
+    first = (share.index + (total if len(items) < share.readers else 0)) % share.readers
+    mine = sorted(range(len(items)), key=keys.__getitem__)[first :: share.readers]
+    if mine:
+        share.missed.clear()
+    elif items:
+        share.missed[total] += 1
+        if share.missed[total] > _MOST_MISSES:
+            raise NothingToRead
     return [items[place] for place in sorted(mine)]
 
 

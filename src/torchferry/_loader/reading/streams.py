@@ -24,6 +24,8 @@ from torchferry._transfer.messages import dump_copy
 #: These ask only whether they are in a worker, to choose their memory.
 _COLLATE_MODULES = ("torch.utils.data._utils.collate", "torch_geometric.data.collate")
 EMPTY = content_digest([])
+#: The trail has the last record of a batch, and at most one in this many.
+_TRAIL_STEP = 8
 
 #: Streams whose last iteration began from a state that we loaded.
 _resumed: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -90,6 +92,7 @@ class Stream(PlainStream):
         self._seeded: dict[str, Any] = {}
         self._first: FirstBatch | None = None
         self._tally = (0, 0, False)
+        self._trail = 0 if begin.bookmarks else None
         self._stored = recipe.stored_generators() if begin.reseed or begin.bookmarks else {}
         self._reseeds = begin.reseed and bool(self._stored) and not clues.shards_itself(recipe)
         #: In the training process, the global generators' states while they are not this stream's turn.
@@ -125,6 +128,8 @@ class Stream(PlainStream):
         if self._iterator is self._recipe.dataset:
             holders.pop("iterator", None)
         self._stateful = {name: holder for name, holder in holders.items() if own_state.is_stateful(holder)}
+        if self._is_resumed:
+            self._trail = None
 
     def _reach_start(self, bookmark: Bookmark) -> None:
         snapshot = bookmark.earlier
@@ -218,8 +223,10 @@ class Stream(PlainStream):
             self._first = self._describe(samples)
             if self._begin.role and self._begin.distributed:  # At the point where the saved run was told.
                 self.assume(self._begin.role)
-        if (self._batches == 1 and self._begin.distributed) or self._tally[0] < self._role.tally:
+        if (self._batches == 1 and self._begin.distributed) or self._role.tallies:
             self._count(samples)
+        if self._trail is not None and samples and self._batches % -(-_TRAIL_STEP // count) == 0:
+            self._trail = (self._trail + as_number(content_digest(samples[-1]))) % 2**63
         return samples
 
     def _count(self, samples: list[Any]) -> None:
@@ -241,7 +248,11 @@ class Stream(PlainStream):
         )
         # What a seed gives again need not be kept.
         seeded = self._begin.distributed or self._freshly_seeded
-        kept = {name: state for name, state in drawn.items() if not (seeded and name in generators.GLOBAL)}
+        kept = {
+            name: state
+            for name, state in self._before.items()
+            if name in self._stored or (name in drawn and not seeded)
+        }
         kept = kept if self._begin.bookmarks else {}
         self._habits |= {habit for habit, shown in (("looked", self._looked), ("sharded", self._share.calls)) if shown}
         looked, sharded = "looked" in self._habits, "sharded" in self._habits
@@ -249,7 +260,6 @@ class Stream(PlainStream):
 
     def _fast_forward(self, bookmark: Bookmark, count: int) -> None:
         name = type(self._recipe.dataset).__qualname__
-        shares_globals = not self._in_worker and not self._begin.distributed
         before: dict[str, Any] = {}
         while self._records < bookmark.records:
             try:
@@ -259,27 +269,36 @@ class Stream(PlainStream):
                     raise
                 continue
             if self._first and bookmark.digest not in (None, self._first.digest):
-                self._to_skip, self._ended = None, True
-                raise RuntimeError(
-                    f"cannot go on where {name} was: it now begins with other records, so it is another dataset or its "
-                    "order cannot be reproduced. Seed its shuffle, or give it state_dict() and load_state_dict()."
-                )
+                raise self._refusal("it now begins with other records")
             if not samples:
                 self._to_skip = None
                 raise RuntimeError(f"cannot go on where {name} was: it is now shorter, so it is another dataset.")
-            before = before or generators.get_states(generators.GLOBAL if shares_globals else {})
+            before = before or generators.get_states(generators.GLOBAL)
         self._to_skip = None
-        if generators.drawn_from(generators.GLOBAL, before):
-            warn_once(
-                f"{name} draws from a global generator as it goes. If the training step does too, and the draws choose "
-                "the order, records are lost or repeated on resuming. Give the stream its own generator, or a worker."
-            )
+        has_strayed = bookmark.trail not in (None, self._trail) and not bookmark.faults and not self._ended
+        if generators.drawn_from(generators.GLOBAL, before) and not self._begin.distributed:
+            if has_strayed or not self._in_worker:
+                other = "collate_fn" if self._in_worker else "the training step"
+                warn_once(
+                    f"{name} draws from a global generator as it goes. If {other} does too, and the draws choose the "
+                    "order, records are lost or repeated on resuming. Give the stream its own generator."
+                )
+        elif has_strayed:
+            raise self._refusal("it now has other records on the way there")
+
+    def _refusal(self, sign: str) -> RuntimeError:
+        self._to_skip, self._ended = None, True
+        return RuntimeError(
+            f"cannot go on where {type(self._recipe.dataset).__qualname__} was: {sign}, so it is another dataset or "
+            "its order cannot be reproduced. Seed its shuffle, or give it state_dict() and load_state_dict()."
+        )
 
     def notes(self) -> Notes:
         """What there is to tell since the last call."""
         snapshot = own_state.capture(self._stateful, _freeze)
         if snapshot is None or self._to_skip:  # Its state would be from before the bookmark.
             snapshot, self._stateful = None, {}
-        notes = Notes(self._first, self._ended, snapshot, self._records, self._faults, self._share.offers, self._tally)
+        counts = (self._records, self._faults)
+        notes = Notes(self._first, self._ended, snapshot, *counts, self._share.offers, self._tally, self._trail)
         self._first, self._share.offers = None, []
         return notes

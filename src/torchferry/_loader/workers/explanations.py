@@ -39,7 +39,8 @@ def raised_in_worker(failure: Failure, worker_id: int, samples: str) -> BaseExce
     vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
     if sys.version_info < (3, 11) and error.__cause__ is None:
         cause = WorkerError(note)
-        cause.__context__, error.__cause__ = error.__context__, cause
+        cause.__context__ = error.__context__
+        object.__setattr__(error, "__cause__", cause)
     return error
 
 

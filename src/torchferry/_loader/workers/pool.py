@@ -25,6 +25,7 @@ from torchferry._loader.reading.generators import derive_seed
 from torchferry._loader.reading.recipe import Recipe
 from torchferry._loader.stats import Stats
 from torchferry._loader.workers import explanations
+from torchferry._loader.workers.arrangement import arrangement
 from torchferry._loader.workers.logbook import STARTING, Logbook
 from torchferry._loader.workers.slabs import SlabWindow
 from torchferry._loader.workers.transport import Arrival
@@ -112,6 +113,7 @@ class WorkerPool:
         self.closed = False
         without_fork = stats.cannot_fork and start_method == "fork"
         self._launcher = Launcher(recipe, recipe.roots, "spawn" if without_fork else start_method)
+        self._marks = self._dataset_marks()
         try:
             for worker_id in range(workers):
                 self._seats.append(self._start(worker_id, base_seed))
@@ -126,6 +128,11 @@ class WorkerPool:
     @property
     def shared_memory(self) -> int:
         return sum(seat.window.size for seat in self._seats)
+
+    def _dataset_marks(self) -> list[object]:
+        """A fork gets the dataset as it is now, and other children as it was when the pool began."""
+        is_current = self._launcher.start_method == "fork" and not self.recipe.is_stream
+        return arrangement(self.recipe.dataset) if is_current else []
 
     def _start(self, worker_id: int, base_seed: int) -> _Seat:
         seat = _Seat(self._launcher, WorkerProcess(worker_id, self._workers, base_seed))
@@ -261,6 +268,11 @@ class WorkerPool:
             circumstance = f"died twice {doing}"
         elif failed_starts >= (_MOST_KILLED_STARTS if code in (-9, -15) else _MOST_CRASHED_STARTS):
             circumstance = f"died {failed_starts} times as it was starting, before or in worker_init_fn"
+        elif (marks := self._dataset_marks()) and marks != self._marks:
+            circumstance = (
+                f"died {doing}. The dataset has changed since the workers started, and a new one would read other "
+                "samples than they do, so it is not replaced. Leave the dataset as it is while its workers live"
+            )
         if circumstance:
             error = explanations.death_error(pid, code, process.worker_id, circumstance, seat.logbook.last_stack())
             self.close(patience=0)

@@ -21,7 +21,7 @@ from torchferry._loader.watching import watched
 from torchferry._loader.workers.logbook import IDLE, Logbook
 from torchferry._loader.workers.slabs import SlabSupply
 from torchferry._loader.workers.transport import Packer
-from torchferry._process import channel
+from torchferry._process import channel, descendants
 from torchferry._process.children import Child
 from torchferry._process.failures import Failure
 from torchferry._transfer.resources.writers import flush_writers
@@ -42,6 +42,7 @@ class WorkerProcess(Child):
         signal.signal(signal.SIGINT, lambda *_: None)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.set_wakeup_fd(-1)
+        descendants.tie_to_this_process()
         worker = _Worker(channel.Channel(channel.adopt(self.descriptors[0])), Logbook(self.descriptors[1]))
         try:
             worker.set_up(self)
@@ -50,6 +51,7 @@ class WorkerProcess(Child):
         finally:
             self.content = None
             private.clear_worker_info()
+            descendants.stop_executors()
 
 
 def _seed_torch(seed: int) -> None:

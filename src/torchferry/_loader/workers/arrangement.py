@@ -1,0 +1,44 @@
+"""A mark of which sample stands where in a dataset, to be compared within one process.
+
+It is taken whenever workers are forked, in any program. So unlike a fingerprint it pickles no sample.
+"""
+
+import contextlib
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchferry._loader.reading import holdings
+
+_PROBES = 8
+#: Of a row of an array, this many values stand for it.
+_VALUES = 1024
+
+
+def _rows(items: Any) -> list[object]:
+    places = range(0, len(items), len(items) // _PROBES + 1)
+    if type(items) in (list, tuple):
+        return [id(items[place]) for place in places]
+    array = items.detach().numpy() if type(items) is torch.Tensor else items
+    return [array[place : place + 1].flat[:_VALUES].tobytes() for place in places]
+
+
+def _is_private_table(value: Any) -> bool:
+    """Workers see a change to shared memory, so that sets none of them apart."""
+    if type(value) is torch.Tensor:
+        return value.is_cpu and not value.is_shared()
+    return type(value) in (list, tuple) or (type(value) is np.ndarray and value.flags.owndata)
+
+
+def arrangement(dataset: Any, depth: int = 4) -> list[object]:
+    marks: list[object] = []
+    held = [dataset, *holdings.attributes(dataset).values()]
+    parts = [part for value in held[1:] if type(value) in (list, tuple) for part in value[:_PROBES]]
+    for value in held + parts:
+        with contextlib.suppress(Exception):  # No length, or no NumPy form: it then tells nothing.
+            if _is_private_table(value) and len(value) >= len(dataset):
+                marks += _rows(value)
+            elif depth and value is not dataset and issubclass(type(value), torch.utils.data.Dataset):
+                marks += arrangement(value, depth - 1)
+    return marks
