@@ -1,4 +1,4 @@
-/* `pack_in_python` of entries.py, at twice its speed. The two must give the same bytes. */
+/* `pack_in_python` of entries.py, only faster. The two must give the same bytes. */
 
 #define PY_SSIZE_T_CLEAN
 #define Py_LIMITED_API 0x030A0000

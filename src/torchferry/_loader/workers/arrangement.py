@@ -28,7 +28,9 @@ def _is_private_table(value: Any) -> bool:
     """Workers see a change to shared memory, so that sets none of them apart."""
     if type(value) is torch.Tensor:
         return value.is_cpu and not value.is_shared()
-    return type(value) in (list, tuple) or (type(value) is np.ndarray and value.flags.owndata)
+    if type(value) is np.ndarray:
+        return value.base is None or _is_private_table(value.base)
+    return type(value) in (list, tuple)
 
 
 def arrangement(dataset: Any, depth: int = 4) -> list[object]:
