@@ -36,6 +36,9 @@ def execute(command, *, env=None, cwd=None, stdin="", timeout=240):
         )
         try:
             child.communicate(stdin, timeout)
+        except subprocess.TimeoutExpired as error:
+            err.seek(0)
+            raise AssertionError(f"{error}\n{err.read()}") from None
         finally:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(child.pid, signal.SIGKILL) if os.name == "posix" else child.kill()

@@ -41,6 +41,7 @@ def test_a_killed_rank_is_restarted_and_every_sample_is_trained_on_once(tmp_path
         )
         command = ["ip", "netns", "exec", nodes[node], *RUN, "torchrun", *options.split(), JOBS / "on_two_nodes.py"]
         variables = {"GLOO_SOCKET_IFNAME": "wire", "XDG_CACHE_HOME": str(tmp_path / f"cache-{node}")}
+        variables["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # Or a new rank may read its dead peer's address.
         return succeed(command, cwd=tmp_path, env=variables, timeout=120).stdout
 
     with ThreadPoolExecutor() as threads:
