@@ -238,3 +238,64 @@ WORKERS_OWN = """
 
 def test_tasks_keep_the_workers_own_changes_and_bring_no_later_ones(tmp_path):
     succeed([*RUN, write_script(tmp_path, WORKERS_OWN)])
+
+
+APART = """
+    import multiprocessing, torch
+
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(1), torch.nn.Linear(1, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 1)
+
+    def accumulate():
+        model(torch.zeros(2, 1)).mean().backward()
+        return model[1].bias.item(), model[0].num_batches_tracked.item()
+
+    def step():
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def both():
+        step()
+        return accumulate()
+
+    if __name__ == "__main__":
+        model.load_state_dict({"1.bias": torch.zeros(1)}, strict=False)
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            seen = []
+            for task, parameter in zip((accumulate, step, accumulate, both), model.parameters()):
+                seen.append(pool.apply(task))
+        assert seen == [(0, 1), None, (-1, 2), (-2, 3)], seen
+"""
+
+
+def test_a_model_and_its_optimizer_stay_tied_when_different_tasks_use_them(tmp_path):
+    succeed([*RUN, write_script(tmp_path, APART)])
+
+
+UNTAKEN = """
+    import argparse, types, numpy as np, torch, torchferry
+    import helper
+
+    world, model, loaded = types.SimpleNamespace(rng=np.random.default_rng()), torch.nn.Linear(4, 1), False
+    start = model.weight.detach().clone()
+
+    def look(rank):
+        assert torch.equal(model.weight, start) and loaded
+        return world.rng.random()
+
+    if __name__ == "__main__":
+        args = argparse.Namespace(seed=None, resume=None, once=True)
+        if args.seed is not None:
+            world = types.SimpleNamespace(rng=np.random.default_rng(args.seed))
+        if args.resume:
+            model.load_state_dict(torch.load(args.resume))
+        if args.once:
+            loaded = True
+        helper.forget(args)
+        assert len(set(torchferry.spawn(look, nprocs=2))) == 2
+"""
+
+
+def test_a_false_test_sends_nothing_unless_another_module_may_have_changed_it(tmp_path):
+    (tmp_path / "helper.py").write_text("def forget(options):\n    options.once = False\n")
+    succeed([*RUN, write_script(tmp_path, UNTAKEN)])

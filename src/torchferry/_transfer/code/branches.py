@@ -14,7 +14,9 @@ class Branch(NamedTuple):
     test: ast.expr
     body: range
     orelse: range
-    #: The file shows no later change to what the test reads. Another module, or an alias, may still make one.
+    #: The names, attributes and keys that the test reads.
+    words: frozenset[object]
+    #: The file shows no later change to those. Another module may still make one.
     is_settled: bool
 
 
@@ -55,6 +57,16 @@ def _written_into(node: ast.AST) -> Iterator[object]:
     yield from map(_word, ast.walk(target) if _word(target) in (None, "__dict__") else [target])
 
 
+def words_written(tree: ast.AST) -> Iterator[object]:
+    """What a module may change in objects that it is given or imports."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "self":
+            continue
+        yield from _written_into(node)
+        if isinstance(node, ast.Call) and _word(node.func) in ("update", "pop"):
+            yield from (getattr(part, "arg", None) or _last_step(part) for part in ast.walk(node))
+
+
 def read_branches(tree: ast.AST) -> Iterator[Branch]:
     last_bound: dict[object, int] = {}
     changing: set[object] = set()
@@ -63,9 +75,10 @@ def read_branches(tree: ast.AST) -> Iterator[Branch]:
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
             last_bound[node.id] = max(last_bound.get(node.id, 0), node.lineno)
     for branch in _outside_loops(tree):
-        paths = [node for node in ast.walk(branch.test) if isinstance(node, _PATHS)]
-        is_settled = not any(word in changing or last_bound.get(word, 0) >= branch.lineno for word in map(_word, paths))
-        yield Branch(branch.test, _lines(branch.body, branch.test), _lines(branch.orelse, branch.test), is_settled)
+        test = branch.test
+        words = frozenset(_word(node) for node in ast.walk(test) if isinstance(node, _PATHS))
+        is_settled = not any(word in changing or last_bound.get(word, 0) >= branch.lineno for word in words)
+        yield Branch(test, _lines(branch.body, test), _lines(branch.orelse, test), words, is_settled)
 
 
 class _Unknown(Exception):

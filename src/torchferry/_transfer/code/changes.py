@@ -34,7 +34,7 @@ class Writer(NamedTuple):
     is_called: bool
     #: The program has not got there, as with the evaluation that follows a launch, or has gone round it.
     has_not_run: bool
-    #: Or it is behind a test that would now go the other way.
+    #: Or it is behind a test that would now go the other way, though some module may have changed what it reads.
     is_unlikely: bool
 
 

@@ -100,7 +100,7 @@ class Overlay:
                     pending.extend(reach.definitions_behind(value))
                 candidates.append((owner, name, value))
         if self.is_for_pool and self._at_launch:
-            candidates += self._tied_for_tasks(candidates)
+            candidates += self._tied_for_tasks([Assignment(*use) for use in candidates])
         # Judged only now, when all the code that travels with the definition is known.
         missing: Group = []
         changed: Group = []
@@ -109,16 +109,21 @@ class Overlay:
                 self._ties.keep(Assignment(owner, name, value, in_place=True))
             else:
                 (missing if self._is_missing(owner, name) else changed).append(found)
+        if not self._at_launch:
+            for owner, name, value in self._tied_for_tasks(changed + missing):
+                self._ties.keep(Assignment(owner, name, value, in_place=not self._changes.rebinding(owner, name)))
         groups = self._ties.groups(changed, missing)
         self.fills += [found for group in groups for found in group if found.in_place]
         return [self._prepared(found, number) for number, group in enumerate(groups) for found in group]
 
-    def _tied_for_tasks(self, used: list[tuple[Any, str, Any]]) -> list[tuple[Any, str, Any]]:
-        """What is tied to an initializer's models. If a task brought it later, that would undo the initializer."""
-        models = [Assignment(*use) for use in used if reach.holds_parameters(use[2])]
+    def _tied_for_tasks(self, used: Group) -> list[tuple[Any, str, Any]]:
+        """What is tied to a pool's models. If a later task brought it, that would undo the worker's work on them."""
+        models = [found for found in used if reach.holds_parameters(found.value)]
         modules = {found.owner for found in models if type(found.owner) is types.ModuleType}
         unused = [Assignment(module, *item) for module in modules for item in vars(module).copy().items()]
         unused = [found for found in unused if found.key not in self._used and not found.name.startswith("__")]
+        if not self._at_launch:  # A loop's variable would count as a change at each turn.
+            unused = [found for found in unused if not issubclass(type(found.value), torch.Tensor)]
         tied = [found for found in self._ties.take_tied(models, unused) if self._can_travel(found.value)]
         self._used.update(found.key for found in tied)
         return [found[:3] for found in tied]

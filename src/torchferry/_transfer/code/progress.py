@@ -41,10 +41,12 @@ def _rests(
         yield source, function, range(reached + 1, last + 1)
         passed = [branch for branch in source.branches if code.co_firstlineno <= branch.test.lineno <= line]
         arms = [other_arm(branch, line) for branch in passed]
-        if trusts_tests:  # Reading a frame's own variables would keep them alive past a `del`.
-            own = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
-            readable = {name: value for name, value in vars(module).copy().items() if name not in own}
-            arms += [unlikely_arm(branch, readable) for branch in passed]
+        if not trusts_tests:
+            passed = [branch for branch in passed if not any(branch.words & each.words_written for each in sources)]
+        # Reading a frame's own variables would keep them alive past a `del`.
+        own = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+        readable = {name: value for name, value in vars(module).copy().items() if name not in own}
+        arms += [unlikely_arm(branch, readable) for branch in passed]
         yield from ((source, function, arm) for arm in arms if arm)
         if any(span.repeats for span in spans):
             return
@@ -83,7 +85,11 @@ class Progress:
     def __init__(
         self, modules: Sequence[tuple[types.ModuleType, Source]], positions: Sequence[Position], *, trusts_tests: bool
     ) -> None:
-        """`modules` begins with the script. With `trusts_tests`, an `if` is taken to have gone as it would go now."""
+        """`modules` begins with the script.
+
+        An `if` is taken to have gone as it would go now, unless a module may have changed what it tests. With
+        `trusts_tests`, only its own module can raise that doubt.
+        """
         homes = {id(vars(module)): (module, source) for module, source in modules}
         everything = tuple(source for _, source in homes.values())
         stack = [(position, *homes[position.namespace]) for position in positions if position.namespace in homes]

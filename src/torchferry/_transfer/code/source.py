@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from torchferry._transfer.code.branches import Branch, read_branches
+from torchferry._transfer.code.branches import Branch, read_branches, words_written
 
 #: Methods that write into their object, as an assignment does.
 _WRITERS = re.compile(
@@ -68,6 +68,7 @@ class Source:
     calls: list[Call] = dataclasses.field(default_factory=list)
     spans: list[Span] = dataclasses.field(default_factory=list)
     branches: list[Branch] = dataclasses.field(default_factory=list)
+    words_written: set[object] = dataclasses.field(default_factory=set)
     imported_names: set[str] = dataclasses.field(default_factory=set)
     method_names: set[str] = dataclasses.field(default_factory=set)
     #: Names that are used as values, and of functions that a decorator registers.
@@ -317,5 +318,6 @@ def read_source(text: bytes | str) -> Source:
     reader.read_block(tree.body, _Place())
     reader.source.spans += _spans(tree)
     reader.source.branches += read_branches(tree)
+    reader.source.words_written.update(words_written(tree))
     _note_names(tree, reader.source)
     return reader.source
