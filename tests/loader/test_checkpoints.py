@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from torch.utils.data import ChainDataset, IterableDataset, Sampler, WeightedRandomSampler, random_split
 
 import torchferry
+from torchferry import _errors
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:each of the . workers was reading", "ignore:This DataLoader will create"
@@ -245,3 +246,40 @@ def test_a_shuffled_epoch_does_not_go_on_in_order():
     again.load_state_dict(saved.state_dict())
     with pytest.raises(ValueError, match="epoch that was shuffled"):
         list(again)
+
+
+@pytest.mark.parametrize("options", [{}, {"distributed": True}])
+def test_a_generator_that_the_collate_draws_from_too_gives_a_warning(options):
+    class Noisy(IterableDataset):
+        def __init__(self):
+            self.generator = random.Random(0)
+
+        def __iter__(self):
+            return ((row, self.generator.random()) for row in range(64))
+
+        def mix(self, samples):
+            self.generator.random()
+            return [row for row, _ in samples]
+
+    saved, again = (torchferry.DataLoader(rows, 8, collate_fn=rows.mix, **options) for rows in (Noisy(), Noisy()))
+    list(itertools.islice(saved, 5))
+    again.load_state_dict(saved.state_dict())
+    _errors._warned.clear()
+    with pytest.warns(torchferry.TorchferryWarning, match="draws from dataset.generator as it goes"):
+        assert [row for batch in again for row in batch] == list(range(40, 64))
+
+
+def test_records_that_refer_to_something_large_are_seldom_pickled():
+    class Vocabulary:
+        pickled = 0
+
+        def __reduce__(self):
+            Vocabulary.pickled += 1
+            return str, ("word" * 10_000,)
+
+    class Examples(IterableDataset):
+        def __iter__(self):
+            return itertools.repeat(Vocabulary(), 800)
+
+    assert sum(torchferry.DataLoader(Examples(), 8, collate_fn=len)) == 800
+    assert Vocabulary.pickled < 20

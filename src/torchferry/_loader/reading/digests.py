@@ -41,8 +41,8 @@ class _ContentPickler(pickle.Pickler):
         return obj.__qualname__ if isinstance(obj, type | types.FunctionType) else None
 
 
-def content_digest(obj: Any) -> bytes | None:
-    """None if the object cannot be compared."""
+def measured_digest(obj: Any) -> tuple[bytes | None, int]:
+    """The digest, and the bytes that were pickled for it."""
     for has_cycles in (False, True):
         pickler = _ContentPickler(file := io.BytesIO(), 4)
         pickler.fast = not has_cycles  # With a memo, the bytes depend on which equal strings are one object.
@@ -50,8 +50,13 @@ def content_digest(obj: Any) -> bytes | None:
             pickler.dump(obj)
         except Exception:
             continue
-        return hashlib.blake2b(file.getbuffer(), digest_size=16).digest()
-    return None
+        return hashlib.blake2b(file.getbuffer(), digest_size=16).digest(), file.tell()
+    return None, 0
+
+
+def content_digest(obj: Any) -> bytes | None:
+    """None if the object cannot be compared."""
+    return measured_digest(obj)[0]
 
 
 def as_number(digest: bytes | None) -> int:

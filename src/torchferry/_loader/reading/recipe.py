@@ -48,6 +48,11 @@ class Recipe:
         holders = {"dataset": self.dataset, "collate_fn": self.collate_fn if self.collates else None}
         return dict(find_generators(holders, ""))
 
+    def generators_of_both(self) -> dict[str, Any]:
+        """The dataset's that collate_fn holds too."""
+        held = {id(generator) for _, generator in find_generators(self.collate_fn)}
+        return {path: generator for path, generator in find_generators(self.dataset) if id(generator) in held}
+
     def consumers_generators(self) -> dict[str, Any]:
         """Those that only a collate_fn in the training process draws from."""
         readers = self.stored_generators().values()

@@ -17,7 +17,7 @@ from torchferry import _torch_private as private
 from torchferry._errors import warn_once
 from torchferry._loader.protocol import Begin, Bookmark, FirstBatch, Notes, Role
 from torchferry._loader.reading import clues, generators, holdings, own_state, sharding
-from torchferry._loader.reading.digests import as_number, content_digest, settings_digest
+from torchferry._loader.reading.digests import as_number, content_digest, measured_digest, settings_digest
 from torchferry._loader.reading.recipe import Recipe
 from torchferry._transfer.messages import dump_copy
 
@@ -26,6 +26,8 @@ _COLLATE_MODULES = ("torch.utils.data._utils.collate", "torch_geometric.data.col
 EMPTY = content_digest([])
 #: The trail has the last record of a batch, and at most one in this many.
 _TRAIL_STEP = 8
+#: After a large record it leaves one out for each so many bytes, which bounds its cost.
+_TRAIL_BYTES = 64
 
 #: Streams whose last iteration began from a state that we loaded.
 _resumed: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -86,7 +88,7 @@ class Stream(PlainStream):
         self._role = Role()
         self._to_skip: Bookmark | None = None
         self._looked = self._ended = self._is_resumed = False
-        self._batches = self._faults = 0
+        self._batches = self._faults = self._trail_due = 0
         self._stateful: dict[str, Any] = {}
         #: The global generators' states as they were last seeded.
         self._seeded: dict[str, Any] = {}
@@ -225,8 +227,11 @@ class Stream(PlainStream):
                 self.assume(self._begin.role)
         if (self._batches == 1 and self._begin.distributed) or self._role.tallies:
             self._count(samples)
-        if self._trail is not None and samples and self._batches % -(-_TRAIL_STEP // count) == 0:
-            self._trail = (self._trail + as_number(content_digest(samples[-1]))) % 2**63
+        is_due = self._batches % -(-_TRAIL_STEP // count) == 0 and self._records >= self._trail_due
+        if self._trail is not None and samples and is_due:
+            digest, size = measured_digest(samples[-1])
+            self._trail = (self._trail + as_number(digest)) % 2**63
+            self._trail_due = self._records + size // _TRAIL_BYTES
         return samples
 
     def _count(self, samples: list[Any]) -> None:
@@ -261,6 +266,8 @@ class Stream(PlainStream):
     def _fast_forward(self, bookmark: Bookmark, count: int) -> None:
         name = type(self._recipe.dataset).__qualname__
         before: dict[str, Any] = {}
+        # Generators that others draw from too. Those draws are not made again.
+        shared = self._recipe.generators_of_both() | ({} if self._begin.distributed else generators.GLOBAL)
         while self._records < bookmark.records:
             try:
                 samples = self._take(min(count, bookmark.records - self._records))
@@ -273,14 +280,16 @@ class Stream(PlainStream):
             if not samples:
                 self._to_skip = None
                 raise RuntimeError(f"cannot go on where {name} was: it is now shorter, so it is another dataset.")
-            before = before or generators.get_states(generators.GLOBAL)
+            before = before or generators.get_states(shared)
         self._to_skip = None
         has_strayed = bookmark.trail not in (None, self._trail) and not bookmark.faults and not self._ended
-        if generators.drawn_from(generators.GLOBAL, before) and not self._begin.distributed:
-            if has_strayed or not self._in_worker:
-                other = "collate_fn" if self._in_worker else "the training step"
+        if drawn := generators.drawn_from(shared, before):
+            is_global = not drawn.keys().isdisjoint(generators.GLOBAL)
+            source = "a global generator" if is_global else next(iter(drawn))
+            other = "the training step" if is_global and not self._in_worker else "collate_fn"
+            if has_strayed or other != "collate_fn":
                 warn_once(
-                    f"{name} draws from a global generator as it goes. If {other} does too, and the draws choose the "
+                    f"{name} draws from {source} as it goes. If {other} does too, and the draws choose the "
                     "order, records are lost or repeated on resuming. Give the stream its own generator."
                 )
         elif has_strayed:
