@@ -187,6 +187,27 @@ def test_a_forked_worker_is_not_replaced_from_a_dataset_that_has_changed(make):
         list(batches)
 
 
+def shared_zeros():
+    return torch.from_numpy(np.ctypeslib.as_array(multiprocessing.RawArray("d", 24)))
+
+
+@pytest.mark.parametrize("make_cache", [lambda: [None] * 24, shared_zeros])
+def test_a_cache_that_was_filled_is_no_change_of_the_dataset(make_cache):
+    dataset = torch.utils.data.Subset(list(range(24)), range(24))
+    dataset.cache = make_cache()
+    batches = iter(loader_of(dataset))
+    dataset.cache[0] = 1
+    batches._workers[0].kill()
+    with pytest.warns(TorchferryWarning, match="replace"):
+        assert [index for batch in batches for index in batch] == list(range(24))
+
+
+def test_a_tensor_can_grow_after_workers_were_forked():
+    rows = torch.zeros(24)
+    list(loader_of(rows))
+    assert len(list(loader_of(rows.resize_(48)))) == 12
+
+
 def test_a_frozen_exception_keeps_its_type():
     @dataclasses.dataclass(frozen=True)
     class Frozen(Exception):

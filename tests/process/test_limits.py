@@ -3,10 +3,12 @@
 import concurrent.futures
 import gc
 import multiprocessing
+import multiprocessing.util
 import os
 import shutil
 import signal
 import subprocess
+import threading
 import time
 
 import psutil
@@ -189,3 +191,13 @@ def test_an_executor_that_a_worker_keeps_ends_with_it(killed):
     while is_running(descendant) and time.monotonic() < deadline:
         time.sleep(0.05)
     assert not is_running(descendant) and (killed or worker.exitcode == 0)
+
+
+def test_a_workers_finalizer_runs_before_its_threads_are_waited_for(tmp_path):
+    def start_writer(_worker):
+        stop = threading.Event()
+        threading.Thread(target=lambda: stop.wait() and (tmp_path / "log").touch()).start()
+        multiprocessing.util.Finalize(None, stop.set, exitpriority=10)
+
+    list(torchferry.DataLoader([0], num_workers=1, worker_init_fn=start_writer))
+    assert (tmp_path / "log").exists()

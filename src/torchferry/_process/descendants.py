@@ -2,7 +2,7 @@
 
 import functools
 import multiprocessing.process
-import threading
+import sys
 import weakref
 from typing import Any
 
@@ -29,4 +29,5 @@ def tie_to_this_process() -> None:
 
 def stop_executors() -> None:
     """Before Python 3.12, multiprocessing waits for an executor's processes first, and only then tells them to end."""
-    threading._shutdown()  # type: ignore[attr-defined]
+    if executors := sys.modules.get("concurrent.futures.process"):
+        executors._python_exit()

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from torchferry._loader.reading import holdings
+from torchferry._transfer.resources.mappings import is_mapped_shared
 
 _PROBES = 8
 #: Of a row of an array, this many values stand for it.
@@ -19,15 +20,19 @@ _VALUES = 1024
 def _rows(items: Any) -> list[object]:
     places = range(0, len(items), len(items) // _PROBES + 1)
     if type(items) in (list, tuple):
-        return [id(items[place]) for place in places]
-    array = items.detach().numpy() if type(items) is torch.Tensor else items
-    return [array[place : place + 1].flat[:_VALUES].tobytes() for place in places]
+        return [None if items[place] is None else id(items[place]) for place in places]
+    if type(items) is torch.Tensor:  # Cloned, since a storage that NumPy has seen can never be resized.
+        return [items[place].detach().reshape(-1)[:_VALUES].clone().numpy().tobytes() for place in places]
+    return [items[place : place + 1].flat[:_VALUES].tobytes() for place in places]
 
 
 def _is_private_table(value: Any) -> bool:
     """Workers see a change to shared memory, so that sets none of them apart."""
     if type(value) is torch.Tensor:
-        return value.is_cpu and not value.is_shared()
+        if not value.is_cpu or value.is_shared():
+            return False
+        # Memory that torch did not allocate may be a multiprocessing.Array.
+        return value.untyped_storage().resizable() or not is_mapped_shared(value.data_ptr())
     if type(value) is np.ndarray:
         return value.base is None or _is_private_table(value.base)
     return type(value) in (list, tuple)
@@ -44,3 +49,8 @@ def arrangement(dataset: Any, depth: int = 4) -> list[object]:
             elif depth and value is not dataset and issubclass(type(value), torch.utils.data.Dataset):
                 marks += arrangement(value, depth - 1)
     return marks
+
+
+def has_changed(before: list[object], now: list[object]) -> bool:
+    """A slot that held None may be filled, as a cache's is."""
+    return len(before) != len(now) or any(old not in (None, new) for old, new in zip(before, now, strict=True))

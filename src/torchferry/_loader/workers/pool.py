@@ -25,7 +25,7 @@ from torchferry._loader.reading.generators import derive_seed
 from torchferry._loader.reading.recipe import Recipe
 from torchferry._loader.stats import Stats
 from torchferry._loader.workers import explanations
-from torchferry._loader.workers.arrangement import arrangement
+from torchferry._loader.workers.arrangement import arrangement, has_changed
 from torchferry._loader.workers.logbook import STARTING, Logbook
 from torchferry._loader.workers.slabs import SlabWindow
 from torchferry._loader.workers.transport import Arrival
@@ -268,9 +268,9 @@ class WorkerPool:
             circumstance = f"died twice {doing}"
         elif failed_starts >= (_MOST_KILLED_STARTS if code in (-9, -15) else _MOST_CRASHED_STARTS):
             circumstance = f"died {failed_starts} times as it was starting, before or in worker_init_fn"
-        elif (marks := self._dataset_marks()) and marks != self._marks:
+        elif (marks := self._dataset_marks()) and has_changed(self._marks, marks):
             circumstance = (
-                f"died {doing}. The dataset has changed since the workers started, and a new one would read other "
+                f"died {doing}. The dataset has changed since the workers started, and a new one might read other "
                 "samples than they do, so it is not replaced. Leave the dataset as it is while its workers live"
             )
         if circumstance:

@@ -36,15 +36,22 @@ class Mapping:
     access: int
 
 
-def _is_private(address: int, fd: int | None) -> bool:
-    """For a writable mmap that was made with `flags` and not with `access`."""
-    if fd is not None and is_read_only(fd):
-        return True
+def is_mapped_shared(address: int) -> bool | None:
+    """None if the system does not say."""
     if _platform.LINUX:
         with open("/proc/self/maps", "rb") as regions:
             for span, permissions, _ in (line.split(maxsplit=2) for line in regions):
                 if int(span.partition(b"-")[2], 16) > address:
-                    return permissions.endswith(b"p")
+                    return permissions.endswith(b"s")
+    return None
+
+
+def _is_private(address: int, fd: int | None) -> bool:
+    """For a writable mmap that was made with `flags` and not with `access`."""
+    if fd is not None and is_read_only(fd):
+        return True
+    if (is_shared := is_mapped_shared(address)) is not None:
+        return not is_shared
     raise CannotTravel(
         "this system cannot tell whether its writes reach the file",
         "Make it with access=mmap.ACCESS_WRITE or access=mmap.ACCESS_COPY.",
