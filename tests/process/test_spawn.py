@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from support import in_child
+from support import PYTHON, in_child, succeed, write_script
 from torch.multiprocessing import ProcessContext, ProcessExitedException, ProcessRaisedException
 from torch.nn.parallel import DistributedDataParallel
 
@@ -201,3 +201,23 @@ def test_a_rank_that_ends_while_gloo_is_finishing_a_collective_is_not_aborted():
         return rank
 
     assert torchferry.spawn(train, nprocs=2, backend="gloo") == [0, 1]
+
+
+NOISY_PART_OF_TORCH = """
+    import importlib.util, os, sys
+
+    class Finder:
+        def find_spec(name, path, target=None):
+            if name == "torch.noisy":
+                return importlib.util.spec_from_file_location(name, os.path.join(os.path.dirname(__file__), "noisy.py"))
+
+    sys.meta_path.append(Finder)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the fork server")
+def test_a_part_of_torch_that_is_unsafe_to_fork_is_left_out_of_the_server(tmp_path):
+    write_script(tmp_path, NOISY_PART_OF_TORCH, "sitecustomize.py")
+    (tmp_path / "noisy.py").write_text("import threading as t\nt.Thread(target=t.Event().wait, daemon=True).start()")
+    program = "import torch.noisy, psutil, torchferry; print(*torchferry.spawn(lambda _: psutil.Process().cmdline()))"
+    assert "server_loop" in succeed([*PYTHON, "-c", program], env={"PYTHONPATH": str(tmp_path)}).stdout

@@ -13,8 +13,10 @@ from typing import Any
 
 from torchferry._errors import is_library_file
 
+#: With this the server has only what `import torch` loads. Its compiler, for one, may ask CUDA as it is imported.
+BARE = frozenset({"torchferry"})
 #: Slow to import, and known to start nothing when imported. Other libraries are imported by each child.
-CORE = frozenset({"torch", "numpy", "torchferry"})
+CORE = BARE | {"torch", "numpy"}
 HEAVY = CORE | {
     *("torchvision", "torchaudio", "torchmetrics", "torch_geometric", "timm", "lightning", "pytorch_lightning"),
     *("lightning_fabric", "transformers", "accelerate", "datasets", "pandas", "scipy", "sklearn", "sympy", "h5py"),
@@ -30,7 +32,7 @@ _unseeded: list[random.Random] = []
 def imported_here(packages: frozenset[str]) -> list[str]:
     """This process's modules from the given packages, unless a folder of the user's has that name."""
     present = {name for name in packages if is_library_file(getattr(sys.modules.get(name), "__file__", None) or "")}
-    present |= CORE
+    present |= CORE & packages
     return [
         name
         for name, module in sys.modules.copy().items()

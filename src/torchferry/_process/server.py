@@ -94,7 +94,7 @@ class ForkServer:
         self._server: _Server | None = None
         self._retired: list[int] = []
         #: What to import ahead, from the most to the least. Once none is left, children are truly spawned.
-        self._choices = [preload.HEAVY, preload.CORE]
+        self._choices = [preload.HEAVY, preload.CORE, preload.BARE]
 
     def _retire(self) -> None:
         if self._server:
