@@ -6,7 +6,7 @@ from setuptools import Extension, setup
 
 helpers = [
     Extension(name, [f"src/{name.replace('.', '/')}.c"], optional=True, py_limited_api=True)
-    for name in ("torchferry._collate._uncached", "torchferry._datasets.lines._entries")
+    for name in ("torchferry._collate._bulk", "torchferry._datasets.lines._entries")
 ]
 
 # A build folder that stayed in the clone would put deleted modules into the next wheel.

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.workload import OURS, Figure, Result, Workload
-from torchferry._collate import uncached
+from torchferry._collate import bulk
 from torchferry._datasets.lines import entries
 
 _PACKAGES = ("torchferry", "torch", "numpy", "cloudpickle", "spdl", "grain", "torch-geometric", "datasets")
@@ -62,7 +62,7 @@ def machine() -> str:
     return (
         f"{_processor()}, {psutil.cpu_count()} logical cores, {psutil.virtual_memory().total / 2**30:.0f} GiB, "
         f"{platform.system()} {platform.release()}. Python {platform.python_version()}, {versions}. "
-        f"The C helpers are {'built' if uncached.IS_BUILT and entries.IS_BUILT else 'NOT both built'}."
+        f"The C helpers are {'built' if bulk.IS_BUILT and entries.IS_BUILT else 'NOT both built'}."
     )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate, get_worker_info
 
-from torchferry._collate import allocation, uncached
+from torchferry._collate import allocation, bulk
 
 # From this many dimensions on, torch.stack passes a channels-last layout on to its result.
 _LAYOUT_DIMENSIONS = 4
@@ -32,8 +32,8 @@ def stack_tensors(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
             return shared
         if in_worker or (size >= _HUGE and (first.ndim < _LAYOUT_DIMENSIONS or first.is_contiguous())):
             batch = new_batch((len(listed), *first.shape), first.dtype)
-            if uncached.pays(first.nbytes, len(listed)) and (addresses := uncached.tensor_addresses(listed)):
-                uncached.fill(batch, addresses)
+            if bulk.pays(first.nbytes, len(listed)) and (addresses := bulk.tensor_addresses(listed)):
+                bulk.fill(batch, addresses)
                 return batch
             return torch.stack(listed, out=batch)
     batch = torch.stack(listed)
@@ -64,8 +64,8 @@ def stack_arrays(arrays: Sequence[Any]) -> torch.Tensor | None:
         if type(array) not in (np.ndarray, np.memmap) or array.dtype != dtype or array.shape != shape:
             return None
     batch = new_batch((len(arrays), *shape), tensor_dtype(dtype))
-    if uncached.pays(first.nbytes, len(arrays)) and (addresses := uncached.array_addresses(arrays)):
-        uncached.fill(batch, addresses)
+    if bulk.pays(first.nbytes, len(arrays)) and (addresses := bulk.array_addresses(arrays)):
+        bulk.fill(batch, addresses)
     else:
         np.concatenate(arrays, out=batch.numpy().reshape(len(arrays) * shape[0], *shape[1:]))
     return torch.as_tensor(batch)  # Obeys torch.set_default_device, as default_collate does.

@@ -1,18 +1,20 @@
-"""Fills a worker's largest batches by writing past the caches, which takes about half the time.
+"""Fills a worker's largest batches faster than memcpy does.
 
 The C half is built where there is a compiler for x86-64. Elsewhere torch and NumPy stack the same bytes.
 """
 
+import functools
 import struct
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from torchferry import _platform
 from torchferry._collate import allocation
 
 try:
-    from torchferry._collate._uncached import copy_rows
+    from torchferry._collate._bulk import copy_rows
 except ImportError:
     IS_BUILT = False
 else:
@@ -42,6 +44,16 @@ def array_addresses(arrays: Sequence[Any]) -> list[int] | None:
     return [array.ctypes.data for array in arrays] if all(array.flags.c_contiguous for array in arrays) else None
 
 
+@functools.cache
+def _streams() -> bool:
+    """Writing past the caches is the faster way on an AMD EPYC, and takes twice as long on an Intel Xeon."""
+    if not _platform.LINUX:
+        return False
+    with open("/proc/cpuinfo", "rb") as processors:
+        return b"AuthenticAMD" in processors.read(256)
+
+
 def fill(batch: torch.Tensor, addresses: Sequence[int]) -> None:
     """Copy one row of a contiguous batch from each address."""
-    copy_rows(batch.data_ptr(), struct.pack(f"{len(addresses)}P", *addresses), batch.nbytes // len(addresses))
+    sources = struct.pack(f"{len(addresses)}P", *addresses)
+    copy_rows(batch.data_ptr(), sources, batch.nbytes // len(addresses), _streams())

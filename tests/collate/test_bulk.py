@@ -1,4 +1,4 @@
-"""Batches that are written past the caches hold the same bytes as any other."""
+"""Batches that the C helper copies hold the same bytes as any other."""
 
 import numpy as np
 import pytest
@@ -8,19 +8,21 @@ from hypothesis import strategies as st
 from torch.utils.data import default_collate
 
 import torchferry
-from torchferry._collate import uncached
+from torchferry._collate import bulk
 
 SIDE = 1501  # Odd, so that rows start anywhere in a cache line.
 
 
-@pytest.mark.skipif(not uncached.IS_BUILT, reason="needs a compiler for x86-64")
+@pytest.mark.skipif(not bulk.IS_BUILT, reason="needs a compiler for x86-64")
+@pytest.mark.parametrize("streams", [False, True])
 @given(st.integers(0, 70), st.integers(0, 70), st.integers(1, 200) | st.integers(1, 15_000))
-def test_a_copy_changes_its_target_and_nothing_else(target_start, source_start, size):
+def test_a_copy_changes_its_target_and_nothing_else(monkeypatch, streams, target_start, source_start, size):
+    monkeypatch.setattr(bulk, "_streams", lambda: streams)
     rows = np.random.default_rng(0).integers(1, 256, (3, 16_000), np.uint8)[::-1, source_start : source_start + size]
     target, expected = np.zeros((2, 48_000), np.uint8)
     place = slice(target_start, target_start + rows.size)
     expected[place] = rows.ravel()
-    uncached.fill(torch.from_numpy(target[place]), uncached.array_addresses(rows))
+    bulk.fill(torch.from_numpy(target[place]), bulk.array_addresses(rows))
     assert np.array_equal(target, expected)
 
 
