@@ -1,6 +1,7 @@
 """PackedDataset against a Python list: batches of graph pairs, and what a worker's memory gains over an epoch."""
 
 import functools
+import gc
 import random
 import time
 from collections.abc import Callable, Iterator
@@ -40,6 +41,7 @@ def _graph_epochs(make_loader: Callable[[list[Any]], Any], setting: Setting) -> 
     """The first epoch is checked, and the second is timed."""
     loader = make_loader(graph_pairs(setting.scaled(_PAIRS)))
     digest = checksum(graphs.to_dict() for pair in loader for graphs in pair)
+    gc.collect()  # One that the set-up has left due would take as long as the epoch.
     start = time.perf_counter()
     batches = sum(1 for _ in loader)
     return Result([(time.perf_counter() - start) / batches * 1e3], digest)
