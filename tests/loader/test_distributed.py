@@ -250,6 +250,18 @@ def test_a_map_style_epoch_goes_on_with_another_number_of_ranks():
     assert sorted(sample for samples, _ in before + after for sample in samples) == list(range(50))
 
 
+def test_the_group_can_be_destroyed_right_after_an_epoch(tmp_path):
+    def read(rank):
+        samples = []
+        for attempt in range(30):  # On torch 2.2 it is a race.
+            dist.init_process_group("gloo", (tmp_path / str(attempt)).as_uri(), rank=rank, world_size=2)
+            samples += list(torchferry.DataLoader(range(8), 4, collate_fn=len, distributed=True))
+            dist.destroy_process_group()
+        return samples
+
+    assert torchferry.spawn(read, nprocs=2) == [[4] * 30] * 2
+
+
 def train(rank, paths, checkpoint, die_at):
     class Lines(IterableDataset):
         def __iter__(self):

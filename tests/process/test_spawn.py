@@ -185,6 +185,16 @@ def test_ending_the_other_ranks_is_logged_as_torch_does(caplog):
     assert f"Terminating process {context.pids()[1]} via signal SIGTERM" in caplog.text
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs the states of threads")
+def test_a_rank_that_returns_right_after_a_collective_leaves_its_group():
+    def total(_rank):
+        dist.all_reduce(ones := torch.ones(1))
+        return ones.item()
+
+    for _ in range(10 if torch.__version__ < "2.10" else 1):  # On torch 2.2 it is a race.
+        assert torchferry.spawn(total, nprocs=2, backend="gloo") == [2, 2]
+
+
 @pytest.mark.skipif(sys.platform != "linux" or torch.__version__ < "2.13", reason="needs gloo's threads to be named")
 def test_a_rank_that_ends_while_gloo_is_finishing_a_collective_is_not_aborted():
     def train(rank):

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from torchferry import _platform
+from torchferry._process import gloo_exit
 from torchferry._transfer.memory import model_state
 
 
@@ -59,7 +60,8 @@ class Group:
         if self.backend == "gloo":  # Or a rank with little to do could leave while another is still connecting.
             dist.barrier()
 
-    @staticmethod
-    def leave() -> None:
+    def leave(self) -> None:
         if dist.is_initialized():
+            if self.backend == "gloo":
+                gloo_exit.wait_before_destroying()
             dist.destroy_process_group()

@@ -1,5 +1,6 @@
 """The other ranks, reached over a gloo group of our own, since DDP is using the default one."""
 
+import collections
 import pickle
 import struct
 import weakref
@@ -14,6 +15,9 @@ _FIRST_ROUND = 1024
 _LENGTH = struct.Struct("q")
 
 _groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+#: Kept so that gloo's thread is not the last to hold them. It would need the GIL to free them, and torch 2.2 holds the
+#: GIL in `destroy_process_group` while it waits for that thread.
+_recent_tensors: collections.deque[object] = collections.deque(maxlen=4)
 
 
 def rank_and_size() -> tuple[int, int]:
@@ -38,9 +42,9 @@ class Peers:
     def _gather(self, content: bytes, size: int) -> list[bytearray]:
         parts = [bytearray(size) for _ in range(self.size)]
         with torch.inference_mode(False):
-            dist.all_gather(
-                list(map(_as_tensor, parts)), _as_tensor(bytearray(content.ljust(size))), self._live_group()
-            )
+            received, sent = list(map(_as_tensor, parts)), _as_tensor(bytearray(content.ljust(size)))
+            _recent_tensors.append((received, sent))
+            dist.all_gather(received, sent, self._live_group())
         return parts
 
     def _live_group(self) -> Any:

@@ -31,8 +31,9 @@ def _is_private_table(value: Any) -> bool:
     if type(value) is torch.Tensor:
         if not value.is_cpu or value.is_shared():
             return False
-        # Memory that torch did not allocate may be a multiprocessing.Array.
-        return value.untyped_storage().resizable() or not is_mapped_shared(value.data_ptr())
+        # Memory that torch did not allocate may be a multiprocessing.Array. Torch 2.2 does not say whose it is.
+        is_torchs_own = getattr(value.untyped_storage(), "resizable", lambda: False)()
+        return is_torchs_own or not is_mapped_shared(value.data_ptr())
     if type(value) is np.ndarray:
         return value.base is None or _is_private_table(value.base)
     return type(value) in (list, tuple)
