@@ -8,6 +8,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import threading
 import time
 
@@ -193,11 +194,16 @@ def test_an_executor_that_a_worker_keeps_ends_with_it(killed):
     assert not is_running(descendant) and (killed or worker.exitcode == 0)
 
 
-def test_a_workers_finalizer_runs_before_its_threads_are_waited_for(tmp_path):
-    def start_writer(_worker):
-        stop = threading.Event()
-        threading.Thread(target=lambda: stop.wait() and (tmp_path / "log").touch()).start()
-        multiprocessing.util.Finalize(None, stop.set, exitpriority=10)
+def test_a_workers_finalizer_and_threads_end_in_the_same_order_as_with_torch(tmp_path):
+    def is_written(loader_class, log):
+        def start_writer(_worker):
+            stop = threading.Event()
+            threading.Thread(target=lambda: stop.wait() and log.touch()).start()
+            multiprocessing.util.Finalize(None, stop.set, exitpriority=10)
 
-    list(torchferry.DataLoader([0], num_workers=1, worker_init_fn=start_writer))
-    assert (tmp_path / "log").exists()
+        list(loader_class([0], num_workers=1, worker_init_fn=start_writer, multiprocessing_context="fork"))
+        return log.exists()
+
+    expected = is_written(torch.utils.data.DataLoader, tmp_path / "torch")
+    assert expected or sys.version_info >= (3, 12)  # Later Pythons wait for the threads first.
+    assert is_written(torchferry.DataLoader, tmp_path / "ours") == expected
