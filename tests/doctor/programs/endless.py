@@ -27,7 +27,6 @@ def train(rank, trouble):
                 os.kill(os.getpid(), signal.SIGKILL)
             if epoch == 1 and rank == 1 and trouble == "hangs":
                 print("hanging", flush=True)
-                signal.signal(signal.SIGINT, signal.SIG_IGN)
                 time.sleep(200)
     finally:
         os.write(1, f"rank {rank} took {steps} steps\n".encode())
@@ -38,5 +37,7 @@ if __name__ == "__main__":
         dist.init_process_group("gloo")
         train(dist.get_rank(), None)
     else:
+        if sys.argv[1] == "hangs":  # Before the ranks are forked, so that no process can meet Ctrl-C too early.
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
         torchferry.spawn(train, (sys.argv[1],), 2, backend="gloo", start_method=sys.argv[2])
     print("went on with half a result")
