@@ -74,7 +74,7 @@ def _python_work(command: str, setting: Setting) -> Result:
 WORKLOADS = [
     Workload(
         "doctor",
-        [Figure("Under the doctor: about 1 ms of Python work a sample", "ms a batch", target=0.95)],
+        [Figure("Under the doctor: about 1 ms of Python work a sample", "ms a batch", target=0.953)],
         ours=functools.partial(_python_work, "doctor"),
         peers={"run": functools.partial(_python_work, "run")},
     ),

@@ -1,6 +1,9 @@
 """Each program gets the findings that its comments name, at those lines, and no other."""
 
+import re
+
 import pytest
+import support
 
 
 def assert_as_marked(visit):
@@ -50,3 +53,25 @@ def test_the_profile_blames_the_right_side(visit):
     assert f"% {hot_line}" in done.out
     assert "slowest    dataset[13]" in done.out
     assert "Loading is not the problem." in done.out
+
+
+def test_the_slowest_samples_are_named_also_within_one_batch(visit, tmp_path):
+    source = """
+        import time
+        from torch.utils.data import DataLoader
+
+        clock, lost = time.monotonic, [0]
+        time.monotonic = lambda: clock() + lost[0]
+
+        class Uneven:
+            def __len__(self):
+                return 32
+
+            def __getitem__(self, index):
+                lost[0] += {1: 1000, 9: 4000, 10: 2000, 11: 5000, 30: 3000}.get(index, 0)
+                return index
+
+        list(DataLoader(Uneven(), 8))
+    """
+    done = visit(support.write_script(tmp_path, source))
+    assert re.findall(r"dataset\[(\d+)\]", done.out) == ["11", "9", "30"]

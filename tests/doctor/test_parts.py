@@ -61,6 +61,30 @@ def test_a_full_folder_stops_the_notes_and_not_the_program(visit, tmp_path):
     assert "were not examined" in done.out
 
 
+def test_a_map_style_dataset_gets_digests_only_where_there_are_ranks_to_compare(visit, tmp_path):
+    source = """
+        import torchferry
+        from torch.utils.data import DataLoader
+        from torchferry._doctor import entry
+        from torchferry._doctor.journal import read_journal
+
+        def read(_rank):
+            list(DataLoader(range(8), 4, num_workers=1, multiprocessing_context="spawn"))
+
+        def count_digests():
+            records = [record for path in entry.folder().journals() for record in read_journal(path)]
+            return sum(len(getattr(record, "digests", ())) for record in records)
+
+        if __name__ == "__main__":
+            read(0)
+            alone = count_digests()
+            torchferry.spawn(read, nprocs=2, backend="gloo")
+            print("digests", alone, count_digests())
+    """
+    done = visit(support.write_script(tmp_path, source))
+    assert "digests 0 16" in done.out, done.err
+
+
 @given(st.integers(0, 2**32), st.integers(3, 3000))
 def test_readers_of_one_set_of_records_share_it_and_readers_of_halves_do_not(seed, size):
     rng = random.Random(seed)

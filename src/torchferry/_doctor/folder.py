@@ -50,6 +50,13 @@ class Folder:
         """Whether passes that begin now go unrecorded."""
         return os.path.exists(self._file("full"))
 
+    def mark_ranks(self) -> None:
+        self._write("ranks")
+
+    def has_ranks(self) -> bool:
+        """Whether a pass has begun in one of several ranks. A worker cannot tell by itself."""
+        return os.path.exists(self._file("ranks"))
+
     def mark_reached(self, world_size: int) -> None:
         with contextlib.suppress(FileNotFoundError):  # The command has gone.
             self._write(f"{_REACHED}{os.getpid()}-{world_size}")

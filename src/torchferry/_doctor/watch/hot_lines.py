@@ -13,7 +13,7 @@ import time
 from torchferry._doctor.watch.notes import frames, is_users, place
 
 #: Each look takes the GIL from the loading thread, so a short run gets a close look and a long one a cheap one.
-_FIRST_INTERVAL, _LAST_INTERVAL, _SLOWING = 0.01, 0.1, 1.02
+_FIRST_INTERVAL, _LAST_INTERVAL, _SLOWING = 0.01, 0.1, 1.1
 _IDLE_SECONDS = 0.5
 #: Frames of this module's caller mark the end of the loading code. Beyond lies the training loop.
 _BOUNDARY = os.path.join(os.path.dirname(__file__), "readings.py")

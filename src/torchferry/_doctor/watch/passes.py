@@ -83,6 +83,9 @@ class PassWatch:
         # Not by get_worker_info(), which would make a stream that holds this loader seem to shard itself.
         self._is_in_worker = isinstance(multiprocessing.current_process(), WorkerProcess)
         self.is_recorded = not self._is_in_worker and not entry.folder().is_full()
+        if record.world_size > 1:
+            with looking_at("the samples of the ranks"):
+                entry.folder().mark_ranks()
         self._stats = stats_of(loader)
         self._transport_before = self._stats.transport_seconds
         self._allows_uneven = options_of(loader).uneven == "allow"

@@ -4,6 +4,7 @@ import atexit
 import collections
 import functools
 import heapq
+import math
 import os
 import reprlib
 import time
@@ -32,6 +33,8 @@ _DIGEST_SECONDS, _DIGEST_SHARE = 0.05, 0.01
 #: Generators are read after each of this many batches.
 _DRAW_BATCHES = 16
 _SLOWEST_KEPT, _HOTTEST_KEPT = 3, 12
+#: The hot lines are saved again once their time has grown by this factor. Less would hardly move their shares.
+_HOT_LINES_GROWTH = 1.1
 
 
 class _Reader:
@@ -77,10 +80,14 @@ class _ReadingWatch:
     def __init__(self, recipe: Recipe, owner: PassWatch | None, *, is_reseeded: bool) -> None:
         pid, start = os.getpid(), time.monotonic()
         self._is_stream, self._name = recipe.is_stream, type(recipe.dataset).__qualname__
+        #: A map-style dataset's samples are compared only between ranks.
+        self._needs_digests = recipe.is_stream or entry.folder().has_ranks()
         self._reader, self._sampler = _reader_of(pid), sampler_of(pid)
         self.effort, self._insight = Effort(pid, start), Insight(pid, start)
         self._lines: collections.Counter[str] = collections.Counter()
         self._samples = self._saved_milliseconds = 0
+        #: What takes longer than this is among the slowest so far.
+        self.notable_seconds = -math.inf
         self._draws: DrawWatch | None = None
         self._owner, reading = owner, Reading(pid, start, owner.record.start if owner else None)
         if owner is None:
@@ -109,10 +116,10 @@ class _ReadingWatch:
         return self._end - self._start
 
     def note_time(self, seconds: float, what: Any) -> None:
-        slowest = self.effort.slowest
-        if len(slowest) < _SLOWEST_KEPT or seconds > slowest[0][0]:
-            name = f"batch {self.effort.batches} of a stream" if self._is_stream else f"dataset[{reprlib.repr(what)}]"
-            (heapq.heappush if len(slowest) < _SLOWEST_KEPT else heapq.heapreplace)(slowest, (seconds, name))
+        name = f"batch {self.effort.batches} of a stream" if self._is_stream else f"dataset[{reprlib.repr(what)}]"
+        self.effort.slowest = slowest = heapq.nlargest(_SLOWEST_KEPT, [*self.effort.slowest, (seconds, name)])
+        if len(slowest) == _SLOWEST_KEPT:
+            self.notable_seconds = slowest[-1][0]
 
     def note_batch(self, indices: Any, samples: Any, are_apart: bool) -> None:
         """Both are sequences, unless the samples have come as a finished batch."""
@@ -125,7 +132,7 @@ class _ReadingWatch:
             with looking_at(f"the samples of {self._name}"):
                 if not self._is_stream and hasattr(indices, "__len__"):
                     batch.indices = [index if type(index) is int else digest(index) for index in indices]
-                if was_fully_noted and self._reader.may_digest:
+                if self._needs_digests and was_fully_noted and self._reader.may_digest:
                     batch.digests = list(map(digest, samples)) if are_apart else [digest(samples)] * len(batch.indices)
                     effort.is_fully_noted = True
             self._samples += max(len(batch.indices), len(batch.digests), 1)
@@ -140,7 +147,7 @@ class _ReadingWatch:
         if self._draws and follows_draws:
             with looking_at(f"the generators of {self._name}"):
                 self._draws.look()
-        if follows_draws or self._lines.total() > self._saved_milliseconds:
+        if follows_draws or self._lines.total() > _HOT_LINES_GROWTH * self._saved_milliseconds:
             self._saved_milliseconds = self._lines.total()
             self._insight.hot_lines = dict(self._lines.most_common(_HOTTEST_KEPT))
             save(self._insight)
@@ -172,7 +179,7 @@ class WatchedFetcher(Fetcher):
             samples = self._fetch_each(indices, watch) if self._times_each else super().fetch(indices)
         finally:
             watch.effort.fetch += (seconds := watch.leave())
-        if not self._times_each:
+        if not self._times_each and seconds > watch.notable_seconds:
             watch.note_time(seconds, indices)
         if self._recipe.is_batched:
             watch.note_batch(indices, samples, are_apart=type(samples) is list and not self._gather)
@@ -181,10 +188,12 @@ class WatchedFetcher(Fetcher):
         return samples
 
     def _fetch_each(self, indices: Any, watch: _ReadingWatch) -> list[Any]:
-        samples, fetch, start = [], super().fetch, time.monotonic()
+        """This runs for every sample, so it calls nothing of ours unless the sample was slow."""
+        samples, dataset, start = [], self._recipe.dataset, time.monotonic()
         for index in indices:
-            samples += fetch([index])
-            watch.note_time((end := time.monotonic()) - start, index)
+            samples.append(dataset[index])
+            if (seconds := (end := time.monotonic()) - start) > watch.notable_seconds:
+                watch.note_time(seconds, index)
             start = end
         return samples
 
