@@ -1,7 +1,10 @@
 """The journal's format, the digests, and the test of overlap."""
 
+import collections
 import os
+import queue
 import random
+import time
 
 import numpy as np
 import support
@@ -13,6 +16,8 @@ from torchferry._doctor.journal import Journal, read_journal
 from torchferry._doctor.judge.overlap import count_shared
 from torchferry._doctor.records import Gap, Progress
 from torchferry._doctor.watch.digests import digest
+from torchferry._doctor.watch.hot_lines import Sampler
+from torchferry._doctor.watch.memory import MemoryWatch
 from torchferry._doctor.watch.state import look_into
 
 
@@ -135,3 +140,31 @@ def test_the_look_into_a_dataset_is_bounded_and_runs_none_of_its_code():
     assert "dataset.inner.inner" in paths
     assert "dataset.unread" not in paths
     assert len(paths) < 500
+
+
+def test_a_look_at_memory_is_put_off_only_while_it_is_steady_and_not_for_ever():
+    def look():
+        watch, copying = MemoryWatch(follows_copies=False), MemoryWatch(follows_copies=True)
+        before, _ = watch.measure()
+        steady = [watch.put_off() for _ in range(5)]
+        watch.measure()
+        cache = b"x" * 2**26
+        return steady, copying.put_off(), watch.put_off(), (watch.measure()[0] - before) / len(cache)
+
+    steady, while_copying, while_growing, growth = support.in_child(look)
+    assert steady == [True, True, True, True, False]
+    assert not while_copying
+    assert not while_growing
+    assert growth > 0.9
+
+
+def test_the_sampler_keeps_no_steady_beat_and_draws_from_no_generator():
+    def listen():
+        pauses, state = queue.Queue(1), random.getstate()
+        time.sleep = pauses.put
+        Sampler().enter(collections.Counter())
+        return [pauses.get() for _ in range(400)][200:], random.getstate() == state
+
+    pauses, is_untouched = support.in_child(listen)
+    assert max(pauses) > 2 * min(pauses)
+    assert is_untouched

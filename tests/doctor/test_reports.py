@@ -84,5 +84,5 @@ def test_the_page_in_a_browser(done, folder):
         "worker 1",
     ):
         assert words in page.text
-    assert page.tags.count("svg") == 5
+    assert page.tags.count("svg") == 6
     assert page.tags.count("rect") > 16

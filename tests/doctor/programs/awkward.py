@@ -8,7 +8,7 @@ import weakref
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, Subset
 
 MARKUP = "</title></style><img src=x onerror=alert(1)><script>document.title='run'</script>[bold]\x1b[31m\udcff"
 
@@ -33,6 +33,11 @@ class CountsByRunning:
         return len(list(iter(self)))
 
 
+class Doubled:
+    def __getitem__(self, index):
+        return torch.as_tensor(index * 2)  # It repeats a list, and doubles an array.
+
+
 def grow(samples):
     return torch.stack([sample.resize_(64)[:6] for sample in samples])
 
@@ -51,5 +56,6 @@ for seed in (random.seed, np.random.seed, torch.manual_seed):
 for workers in (0, 2):
     loader = DataLoader(Noisy(), 3, sampler=CountsByRunning(), num_workers=workers, collate_fn=grow)
     print([batch.tolist() for batch in loader], threading.active_count())
+print([batch.tolist() for batch in DataLoader(Subset(Doubled(), np.arange(4, 12)), sampler=[[0, 1, 2]])])
 print(random.random(), np.random.rand(), torch.rand(()), sys.argv[1:], sys.path[1:], getattr(sys, "customized", None))
 print("doctor imported:", any(name.startswith("torchferry._doctor") for name in sys.modules), file=sys.stderr)

@@ -37,7 +37,8 @@ class Sampler:
 
     def _run(self) -> None:
         while self._loading or time.monotonic() < self._last_use + _IDLE_SECONDS:
-            time.sleep(self._interval)
+            # A steady beat would keep meeting a steady loader at the same line.
+            time.sleep(self._interval * (0.5 + os.urandom(1)[0] / 255))
             for thread, counts in self._loading.copy().items():
                 if line := _loading_line(thread):
                     counts[line] += round(self._interval * 1000)

@@ -5,25 +5,36 @@ import time
 import psutil
 
 #: The kernel walks every page for this figure, so the next look waits this many times as long as the last one took.
-#: It waits less where a finding may rest on the figure.
-_THRIFT, _THRIFT_WITH_COPIES = 1000, 200
+_THRIFT = 200
+#: A look is skipped while the resident size stays this close. Copied pages do not move it, so only so often in a row.
+_STEADY_BYTES, _MOST_SKIPS = 2 * 2**20, 4
 
 
 class MemoryWatch:
     def __init__(self, *, follows_copies: bool) -> None:
-        self._process = psutil.Process()
-        self._due, self._thrift = 0.0, _THRIFT_WITH_COPIES if follows_copies else _THRIFT
+        self._process, self._follows_copies = psutil.Process(), follows_copies
+        self._due = self._pause = 0.0
+        self._resident = self._skips_left = 0
         self._inherited = self._look()[1] if follows_copies else 0
 
     @property
     def is_due(self) -> bool:
         return time.monotonic() >= self._due
 
+    def put_off(self) -> bool:
+        """Skip the look that is due if it would show nothing new, and return whether it was skipped."""
+        if not self._skips_left or abs(self._process.memory_info().rss - self._resident) > _STEADY_BYTES:
+            return False
+        self._skips_left, self._due = self._skips_left - 1, time.monotonic() + self._pause
+        return True
+
     def _look(self) -> tuple[int, int]:
         """The bytes that are this process's alone, and the anonymous ones that it still shares."""
         start = time.thread_time()
         info = self._process.memory_full_info()
-        self._due = time.monotonic() + self._thrift * (time.thread_time() - start)
+        self._pause = _THRIFT * (time.thread_time() - start)
+        self._due, self._resident = time.monotonic() + self._pause, info.rss
+        self._skips_left = 0 if self._follows_copies else _MOST_SKIPS
         return info.uss, info.rss - getattr(info, "shared", 0) - info.uss
 
     def measure(self) -> tuple[int, int]:

@@ -61,8 +61,9 @@ class _Reader:
     def measure_memory(self, *, even_if_early: bool = False) -> None:
         if self._memory and self.effort and self.effort.pid == os.getpid() and (even_if_early or self._memory.is_due):
             with looking_at("a worker's memory"):
-                self.effort.memory, self.effort.copied_memory = self._memory.measure()
-                save(self.effort)
+                if even_if_early or not self._memory.put_off():
+                    self.effort.memory, self.effort.copied_memory = self._memory.measure()
+                    save(self.effort)
 
 
 @functools.cache
@@ -188,10 +189,11 @@ class WatchedFetcher(Fetcher):
         return samples
 
     def _fetch_each(self, indices: Any, watch: _ReadingWatch) -> list[Any]:
-        """This runs for every sample, so it calls nothing of ours unless the sample was slow."""
+        """This runs for every sample, so it calls as little as it can."""
         samples, dataset, start = [], self._recipe.dataset, time.monotonic()
+        is_subset = type(dataset) is Subset  # Its __getitems__ treats a list of indices otherwise than __getitem__.
         for index in indices:
-            samples.append(dataset[index])
+            samples.append(super().fetch([index])[0] if is_subset else dataset[index])
             if (seconds := (end := time.monotonic()) - start) > watch.notable_seconds:
                 watch.note_time(seconds, index)
             start = end
