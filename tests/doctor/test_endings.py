@@ -61,6 +61,27 @@ def test_ctrl_c_ends_a_hang_and_gives_the_report(tmp_path):
     assert not list(temporary.glob("torchferry*"))
 
 
+def test_a_second_ctrl_c_counts_from_the_moment_that_it_is_asked_for(tmp_path):
+    doctor = """
+        import runpy, signal
+        from torchferry._doctor import session
+
+        session._CLEAN_UP_SECONDS = 600
+        session.print = lambda *_, **__: signal.raise_signal(signal.SIGINT)
+        runpy.run_module("torchferry", run_name="__main__")
+    """
+    stubborn = """
+        import os, signal, time
+
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        os.kill(os.getppid(), signal.SIGINT)
+        time.sleep(600)
+    """
+    scripts = support.write_script(tmp_path, doctor, "doctor.py"), support.write_script(tmp_path, stubborn)
+    done = support.execute([*support.PYTHON, scripts[0], "doctor", scripts[1]], timeout=60)
+    assert done.returncode == 130, done.stderr
+
+
 @pytest.mark.parametrize(
     ("source", "status", "words"),
     [

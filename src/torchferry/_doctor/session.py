@@ -122,32 +122,31 @@ class _Session:
                     self._family.update(dict.fromkeys(children))
         return list(self._family)
 
-    def _wait(self, seconds: float) -> bool:
-        """Return whether all have ended. A further Ctrl-C ends the wait."""
-        deadline, signals = time.monotonic() + seconds, len(self._signals)
+    def _wait(self, seconds: float, heard: int) -> bool:
+        """Return whether all have ended. A Ctrl-C beyond the `heard` ones ends the wait, even if it came before."""
+        deadline = time.monotonic() + seconds
         while any(map(_is_alive, self._family)):
-            if time.monotonic() > deadline or len(self._signals) > signals:
+            if time.monotonic() > deadline or len(self._signals) > heard:
                 return False
             time.sleep(_POLL_SECONDS / 4)
         return True
 
-    def _end(self, patience: float = _CLEAN_UP_SECONDS) -> None:
-        if not self._wait(patience):
+    def _end(self, heard: int) -> None:
+        if not self._wait(_CLEAN_UP_SECONDS, heard):
             for process in self._relatives():
                 with contextlib.suppress(psutil.Error):
                     process.kill()
 
     def _interrupt(self, number: int) -> None:
         self._relatives()
-        if self._wait(_FORWARD_SECONDS):
+        if self._wait(_FORWARD_SECONDS, heard=len(self._signals)):
             return
         if not _came_from_terminal(number):
             self._child.send_signal(number)
-        if len(self._signals) > 1:
-            return self._end(patience=0)
-        with contextlib.suppress(OSError):  # The terminal has hung up.
-            print("torchferry: waiting for the program to end. Press Ctrl-C again to end it now.", file=sys.stderr)
-        self._end()
+        if len(self._signals) == 1:
+            with contextlib.suppress(OSError):  # The terminal has hung up.
+                print("torchferry: waiting for the program to end. Press Ctrl-C again to end it now.", file=sys.stderr)
+        self._end(heard=1)
 
     def _stop(self) -> None:
         """Parents hear first, so that none goes on to its next step. Other tools that the program runs do not."""
@@ -161,7 +160,7 @@ class _Session:
             with contextlib.suppress(psutil.Error):
                 if process in above or "python" in os.path.basename(process.exe()).lower():
                     process.send_signal(STOP_SIGNAL or signal.SIGTERM)
-        self._end()
+        self._end(heard=0)
 
 
 def run_watched(command: Sequence[str], environment: Mapping[str, str], limit: int | None) -> Outcome:
