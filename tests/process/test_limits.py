@@ -132,6 +132,11 @@ def test_workers_may_start_pools_and_daemons_may_start_workers():
     assert torchferry.spawn(load, daemon=True) == [[[1, 2]]]
 
 
+def test_a_child_forked_from_a_pools_thread_ends_cleanly():
+    with concurrent.futures.ThreadPoolExecutor(1) as threads:
+        assert threads.submit(torchferry.spawn, abs, start_method="fork").result() == [0]
+
+
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_live_iterators_threads_and_abandoned_iterators(method):
     loader = torchferry.DataLoader(range(20), None, num_workers=2, multiprocessing_context=method)

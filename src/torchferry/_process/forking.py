@@ -58,6 +58,9 @@ class Inheritance:
         self._files.adopt()
         for renew in self._renewals:
             renew()
+        # Older Pythons join these threads at exit, which fails if this process was forked from one of them.
+        if executors := sys.modules.get("concurrent.futures.thread"):
+            executors._threads_queues.clear()
 
     def finish(self) -> None:
         """In the child, just before it exits."""
