@@ -55,8 +55,9 @@ def test_snapshots_keep_their_state_and_work_with_the_childs_threads():
     done.set()
 
     def use(queues, done, pending):
+        early = pending.wait(0)
         threading.Timer(0.3, pending.set).start()
-        return [[one.get() for _ in range(3)] for one in queues], done.wait(), pending.wait(0), pending.wait()
+        return [[one.get() for _ in range(3)] for one in queues], done.wait(), early, pending.wait()
 
     assert in_child(use, queues, done, pending) == ([[2, 1, 3], [1, 2, 0], [1, 2, 3], [2, 1, 3]], True, False, True)
     assert [one.qsize() for one in queues] == [3] * 4
@@ -108,12 +109,30 @@ def test_idle_pools_work(start_method):
         assert use(executor, pool, finished) == expected
 
 
+def test_work_that_a_thread_takes_during_the_check_is_not_missed(monkeypatch):
+    first, started, last = threading.Event(), threading.Event(), threading.Event()
+
+    def look_and_let_the_work_start():
+        first.set()
+        started.wait()
+        return {}  # As they were a moment ago: none had work.
+
+    with ThreadPoolExecutor(1, initializer=first.wait) as executor:
+        executor.submit(lambda: (started.set(), last.wait()))
+        monkeypatch.setattr("torchferry._transfer.resources.thread_watch.other_threads", look_and_let_the_work_start)
+        problems = torchferry.check(executor).problems
+        last.set()
+    assert len(problems) == 1
+
+
 def test_work_in_progress_is_left_behind():
-    release = threading.Event()
+    started, release = threading.Event(), threading.Event()
     with ThreadPoolExecutor(1) as executor, ThreadPool(1) as pool, socket.create_server(("127.0.0.1", 0)) as server:
         connection = http.client.HTTPConnection(*server.getsockname())
         connection.connect()
-        held = [executor, pool, executor.submit(release.wait), Future(), threading.current_thread(), connection]
+        running = executor.submit(lambda: (started.set(), release.wait()))
+        started.wait()
+        held = [executor, pool, running, Future(), threading.current_thread(), connection]
         held += [ProcessPoolExecutor(1), loop := asyncio.new_event_loop()]
         pool.apply_async(release.wait)
         problems = torchferry.check(held).problems

@@ -27,11 +27,12 @@ def renew_executor(pool: ThreadPoolExecutor, attributes: dict[str, Any] | None =
 
 
 def _is_busy(pool: ThreadPoolExecutor) -> bool:
+    # Work moves from the queue to a thread, so the other order could miss it in both.
+    is_queued = not pool._shutdown and not pool._work_queue.empty()
     stacks = [frames for thread, frames in thread_watch.other_threads().items() if thread in pool._threads]
     work = [
         frame.f_locals.get("work_item") for frames in stacks for frame in frames if frame.f_code.co_name == "_worker"
     ]
-    is_queued = not pool._shutdown and not pool._work_queue.empty()
     return is_queued or any(item is not None and not item.future.done() for item in work)
 
 
