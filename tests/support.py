@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import random
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -13,6 +15,14 @@ ROOT = Path(__file__).parent.parent
 PYTHON = [sys.executable]
 FERRY = [sys.executable, "-m", "torchferry"]
 RUN = [*FERRY, "run"]
+
+
+def free_port():
+    """Below the ports that the system hands out, so that no other test's socket takes it before it is used."""
+    while True:
+        port = random.SystemRandom().randrange(10_000, 29_000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def write_script(folder, source, name="script.py"):

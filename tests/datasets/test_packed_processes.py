@@ -63,10 +63,10 @@ def test_a_dropped_dataset_leaves_no_descriptor():
 
 
 STREAMING = """
-    import resource, numpy as np, torchferry
+    import numpy as np, torchferry
 
-    def peak():
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+    def peak():  # Not ru_maxrss, which starts at the parent's.
+        return int(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0]) // 1024
 
     torchferry.PackedDataset([1])
     before = peak()

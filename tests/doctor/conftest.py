@@ -1,7 +1,6 @@
 import dataclasses
 import json
 import re
-import socket
 from pathlib import Path
 
 import pytest
@@ -28,14 +27,8 @@ class Visit:
 
 
 @pytest.fixture
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
-@pytest.fixture
-def torchrun(free_port):
-    addresses = ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={free_port}"]
+def torchrun():
+    addresses = ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={support.free_port()}"]
     return ["torchrun", "--nproc-per-node=2", *addresses]
 
 

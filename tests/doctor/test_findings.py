@@ -28,8 +28,8 @@ def test_faults_of_ranks_their_remedies_and_their_lookalikes(visit):
 
 
 @pytest.mark.frameworks
-def test_lightning(visit, free_port):
-    assert_as_marked(visit("with_lightning.py", env={"MASTER_PORT": str(free_port)}))
+def test_lightning(visit):
+    assert_as_marked(visit("with_lightning.py", env={"MASTER_PORT": str(support.free_port())}))
 
 
 @pytest.mark.frameworks

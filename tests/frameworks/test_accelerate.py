@@ -1,18 +1,18 @@
 import pytest
-from support import RUN, succeed, write_script
+from support import RUN, free_port, succeed, write_script
 
 pytestmark = pytest.mark.frameworks
 
 
 def test_a_collate_function_uses_the_accelerator_that_it_captured(tmp_path):
     script = """
-        import os, socket
+        import os, sys
         import torch, torchferry
         from accelerate import Accelerator
 
         def train(rank, port):
             os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
-            os.environ.update(MASTER_PORT=str(port), OMP_NUM_THREADS="1")
+            os.environ.update(MASTER_PORT=port, OMP_NUM_THREADS="1")
             accelerator = Accelerator(cpu=True, mixed_precision="bf16")
 
             def collate(rows):
@@ -45,10 +45,8 @@ def test_a_collate_function_uses_the_accelerator_that_it_captured(tmp_path):
             return model.weight.item()
 
         if __name__ == "__main__":
-            with socket.create_server(("127.0.0.1", 0)) as probe:
-                port = probe.getsockname()[1]
-            first, second = torchferry.spawn(train, (port,), nprocs=2)
+            first, second = torchferry.spawn(train, (sys.argv[1],), nprocs=2)
             assert first == second
     """
-    done = succeed([*RUN, write_script(tmp_path, script)], cwd=tmp_path)
+    done = succeed([*RUN, write_script(tmp_path, script), free_port()], cwd=tmp_path)
     assert "TorchferryWarning" not in done.stderr, done.stderr

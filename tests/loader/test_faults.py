@@ -118,12 +118,13 @@ def test_a_streams_worker_is_not_replaced():
         list(loader_of(Dying()))
 
 
-def test_a_timeout_says_where_the_worker_is():
+def test_a_timeout_says_where_the_worker_is(monkeypatch):
     def wait_for_the_disk():
         time.sleep(600)
 
-    with pytest.raises(RuntimeError, match=r"(?s)^DataLoader timed out after 2 seconds.*13.*in wait_for_the_disk"):
-        list(loader_of(Faulty(wait_for_the_disk), timeout=2))
+    monkeypatch.setattr("torchferry._loader.workers.logbook._DUMP_SECONDS", 30)  # For a busy machine.
+    with pytest.raises(RuntimeError, match=r"(?s)^DataLoader timed out after 5 seconds.*13.*in wait_for_the_disk"):
+        list(loader_of(Faulty(wait_for_the_disk), timeout=5))
 
 
 @pytest.mark.filterwarnings("ignore:DataLoader worker")

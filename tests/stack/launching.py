@@ -1,18 +1,11 @@
 """The command lines of the launchers, kept on the loopback interface."""
 
-import socket
 from pathlib import Path
 
-from support import ROOT
+from support import ROOT, free_port
 
 JOBS = Path(__file__).parent / "jobs"
 EXAMPLES = ROOT / "examples"
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def torchrun():

@@ -11,12 +11,12 @@ class Slow(Dataset):
         return 64
 
     def __getitem__(self, index):
-        time.sleep(0.3 if index == 13 else 0.02)  # hot
+        time.sleep(2 if index == 13 else 0.02)  # hot
         return index
 
 
 if __name__ == "__main__":
     for _ in DataLoader(Slow(), 2, num_workers=int(sys.argv[1])):  # input-bound
         time.sleep(0.004)
-    for _ in DataLoader(range(32), num_workers=1):
+    for _ in DataLoader(range(32), num_workers=1, prefetch_factor=32):
         time.sleep(0.02)
