@@ -51,8 +51,11 @@ def test_the_profile_blames_the_right_side(visit):
     assert (slow_step["recommended_num_workers"], slow_step["expected_speedup"]) == (1, 1)
     [(_, hot_line)] = done.marked("hot")
     assert f"% {hot_line}" in done.out
-    assert "slowest    dataset[13]" in done.out
     assert "Loading is not the problem." in done.out
+
+
+def test_the_profile_names_a_slow_sample(visit):
+    assert "slowest    dataset[13]" in visit("timed.py", "0", "13").out
 
 
 def test_the_slowest_samples_are_named_also_within_one_batch(visit, tmp_path):

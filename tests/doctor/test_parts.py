@@ -1,4 +1,4 @@
-"""The journal's format, the digests, and the test of overlap."""
+"""The journal's format, the digests, the test of overlap, and the looks at memory and hot lines."""
 
 import collections
 import os

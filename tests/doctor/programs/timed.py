@@ -1,4 +1,4 @@
-"""One loop waits 20 ms a sample, and one 20 ms a step."""
+"""One loop waits 20 ms a sample, and one 20 ms a step. The arguments: workers, then samples that take far longer."""
 
 import sys
 import time
@@ -11,7 +11,7 @@ class Slow(Dataset):
         return 64
 
     def __getitem__(self, index):
-        time.sleep(2 if index == 13 else 0.02)  # hot
+        time.sleep(2 if str(index) in sys.argv[2:] else 0.02)  # hot
         return index
 
 
