@@ -87,6 +87,12 @@ class Patch(enum.Enum):
         "DataLoader._get_iterator",
         "A worker that is killed is replaced, and its batches are made again.",
     )
+    SLOW_START = (
+        "slow-start",
+        Kind.RESCUE,
+        "DataLoader._get_iterator",
+        "A loader's timeout does not count the first minute that a spawned worker spends importing and unpickling.",
+    )
     FORK_SAFETY = (
         "fork-safety",
         Kind.RESCUE,

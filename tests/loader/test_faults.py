@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 import errno
 import itertools
+import math
 import multiprocessing
 import os
 import random
@@ -20,6 +21,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 import torchferry
 from torchferry import TorchferryWarning, _errors
+from torchferry._patches import Patch
 
 METHODS = pytest.mark.parametrize("method", ["fork", "spawn"])
 
@@ -131,6 +133,47 @@ def test_a_timeout_says_where_the_worker_is(monkeypatch):
     monkeypatch.setattr("torchferry._process.status_page._DUMP_SECONDS", 30)  # For a busy machine.
     with pytest.raises(RuntimeError, match=r"(?s)^DataLoader timed out after 5 seconds.*13.*in wait_for_the_disk"):
         list(loader_of(Faulty(wait_for_the_disk), timeout=5))
+
+
+class SlowToUnpickle:
+    def __init__(self, seconds, dataset):
+        self.seconds, self.dataset = seconds, dataset
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+        time.sleep(self.seconds)
+
+    def __len__(self):
+        return len(self.dataset)
+
+    def __getitem__(self, index):
+        return self.dataset[index]
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_a_timeout_begins_when_the_spawned_workers_have_started(is_on, monkeypatch):
+    monkeypatch.setattr(Patch.SLOW_START, "is_on", is_on)
+    loader = loader_of(SlowToUnpickle(7, range(8)), "spawn", timeout=5)
+    if is_on:
+        assert list(loader) == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    else:
+        with pytest.raises(RuntimeError, match=r"(?s)^DataLoader timed out after 5 seconds.*still starting"):
+            list(loader)
+
+
+@pytest.mark.parametrize("place", ["unpickling", "worker_init_fn", "sample"])
+def test_a_timeout_still_ends_the_wait_for_a_spawned_worker_that_hangs(place, monkeypatch):
+    def hang_in(here):
+        time.sleep(600 if here == place else 0)
+
+    # Only a hang in unpickling may have to wait for this limit.
+    limit = 2 if place == "unpickling" else math.inf
+    monkeypatch.setattr("torchferry._loader.workers.handle._MOST_IMPORT_SECONDS", limit)
+    monkeypatch.setattr("torchferry._loader.workers.handle._EXIT_SECONDS", 0.1)
+    dataset = SlowToUnpickle(600 if place == "unpickling" else 0, Faulty(lambda: hang_in("sample")))
+    activity = "loading.*13" if place == "sample" else "still starting"
+    with pytest.raises(RuntimeError, match=rf"(?s)^DataLoader timed out after 4 seconds.*{activity}"):
+        list(loader_of(dataset, "spawn", timeout=4, worker_init_fn=lambda _: hang_in("worker_init_fn")))
 
 
 @pytest.mark.signals

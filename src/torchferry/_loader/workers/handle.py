@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import itertools
+import time
 
 from torchferry._loader.jobs import Job
 from torchferry._loader.messages import Reply, StartEpoch, Task
@@ -11,10 +12,12 @@ from torchferry._loader.workers.worker import WorkerProcess
 from torchferry._platform import NativeHandle
 from torchferry._process import channel
 from torchferry._process.children import Launcher
-from torchferry._process.status_page import STARTING, Field, StatusPage
+from torchferry._process.status_page import NONE, STARTING, Field, StatusPage
 
 #: As in torch, a worker gets this long to finish its batch and exit, and as long again after SIGTERM.
 _EXIT_SECONDS = 5
+#: Far longer than torch takes to import on Windows. It is a limit so that a timeout still ends an import that hangs.
+_MOST_IMPORT_SECONDS = 60
 #: A worker's tasks are kept for a replay until they take this many bytes, or have taken this many seconds.
 _MOST_HISTORY_BYTES, _MOST_HISTORY_SECONDS = 4 << 20, 120
 
@@ -42,11 +45,17 @@ class WorkerHandle:
             launcher.start(process, [NativeHandle(theirs.fileno()), self.status.fd])
             on_error.pop_all()
         ours.setblocking(False)
-        self.pid = process.handle.pid
+        self.pid, self._started = process.handle.pid, time.monotonic()
 
     @property
     def is_starting(self) -> bool:
         return self.status.fields[Field.TASK] == STARTING
+
+    @property
+    def is_importing(self) -> bool:
+        """Whether it is spawned, is not yet past the script and the dataset's pickle, and has not been long at it."""
+        has_run = self.is_forked or self.status.fields[Field.PID] != NONE
+        return not has_run and time.monotonic() - self._started < _MOST_IMPORT_SECONDS
 
     @property
     def current_job(self) -> Job | None:
