@@ -153,12 +153,15 @@ class SlowToUnpickle:
 @pytest.mark.parametrize("is_on", [True, False])
 def test_a_timeout_begins_when_the_spawned_workers_have_started(is_on, monkeypatch):
     monkeypatch.setattr(Patch.SLOW_START, "is_on", is_on)
+    recorded = set()
+    monkeypatch.setattr("torchferry._patches.listeners", [lambda patch, _topic, _detail: recorded.add(patch)])
     loader = loader_of(SlowToUnpickle(7, range(8)), "spawn", timeout=5)
     if is_on:
         assert list(loader) == [[0, 1, 2, 3], [4, 5, 6, 7]]
     else:
         with pytest.raises(RuntimeError, match=r"(?s)^DataLoader timed out after 5 seconds.*still starting"):
             list(loader)
+    assert (Patch.SLOW_START in recorded) is is_on
 
 
 @pytest.mark.parametrize("place", ["unpickling", "worker_init_fn", "sample"])

@@ -57,8 +57,7 @@ class WorkerPool:
         self.closed = False
         #: The most bytes and the most seconds that a batch has taken.
         self.largest_batch, self._slowest_batch = 0, 0.0
-        #: The timeout counts from the last reply of any worker, as in torch, or from when one was last starting.
-        self._timeout_start = self._last_check = time.monotonic()
+        self._last_reply = self._last_importing = self._last_check = time.monotonic()
         self._after_death: StuckAfterDeath | None = None
         self._start: StartEpoch | None = None
         self._snapshot: DatasetSnapshot | None = None
@@ -182,20 +181,23 @@ class WorkerPool:
     def _wait_a_while(self, job: Job, start: float) -> None:
         status, worker = own_page().fields, self._workers[job.worker_id]
         was_importing = self._timeout > 0 and Patch.SLOW_START.is_on and any(w.is_importing for w in self._workers)
-        deadline = max(start, self._timeout_start) + self._timeout
+        deadline = max(start, self._last_reply, self._last_importing) + self._timeout
         status[Field.AWAITED_PID], status[Field.AWAITED_SINCE] = worker.pid, int(start * 1e9)
         try:
             self.poll(max(deadline - time.monotonic(), 0) if self._timeout > 0 else _RECHECK_SECONDS)
         finally:
             status[Field.AWAITED_PID] = NONE
         if was_importing:
-            self._timeout_start = time.monotonic()
+            self._last_importing = time.monotonic()
         if job.done or worker not in self._workers:
             return
-        if self._timeout > 0 and time.monotonic() > max(start, self._timeout_start) + self._timeout:
-            activity = "still starting" if worker.is_starting else f"loading {self._describe(worker.jobs[0])}"
-            stack = worker.status.current_stack()
-            raise explanations.timeout_error(self._timeout, worker.pid, job.worker_id, activity, stack)
+        # As in torch, the timeout counts from the last reply of any worker.
+        if self._timeout > 0 and time.monotonic() > max(start, self._last_reply) + self._timeout:
+            if not was_importing and time.monotonic() > self._last_importing + self._timeout:
+                activity = "still starting" if worker.is_starting else f"loading {self._describe(worker.jobs[0])}"
+                stack = worker.status.current_stack()
+                raise explanations.timeout_error(self._timeout, worker.pid, job.worker_id, activity, stack)
+            Patch.SLOW_START.record("slow start", f"timeout={self._timeout} did not count the workers' imports")
         if self._after_death and time.monotonic() - start > _RECHECK_SECONDS:
             with self._closing_on_error():
                 self._after_death.raise_if_stuck(worker, self._workers, self._slowest_batch)
@@ -266,7 +268,7 @@ class WorkerPool:
             self._stats.spare_seconds += time.monotonic() - start
         self._stats.add(reply.timing)
         self._stats.needs_workers |= reply.needs_workers
-        self._timeout_start, self._slowest_batch = time.monotonic(), max(self._slowest_batch, sum(reply.timing[:3]))
+        self._last_reply, self._slowest_batch = time.monotonic(), max(self._slowest_batch, sum(reply.timing[:3]))
         if self._after_death:
             self._after_death.answered.add(worker.pid)
 
@@ -311,7 +313,7 @@ class WorkerPool:
             if not job.is_void:
                 worker.post(job)
         self._stats.restarts += 1
-        self._timeout_start = time.monotonic()
+        self._last_reply = time.monotonic()
         return worker
 
     def _may_stop_forking(self, worker: WorkerHandle) -> bool:
