@@ -76,6 +76,20 @@ def test_builders_without_locks_do_no_harm(path, cache, monkeypatch):
     assert not list(cache.glob("*.partial"))
 
 
+@pytest.mark.windows
+def test_an_index_that_windows_holds_for_a_rename_is_waited_for(path, cache, monkeypatch):
+    import _winapi
+
+    copy = pickle.loads(pickle.dumps(LineDataset(path)))
+    [stored] = cache.glob("*.v3")
+    unshared = _winapi.CreateFile(str(stored), _winapi.GENERIC_READ, 0, 0, _winapi.OPEN_EXISTING, 0, 0)
+    with monkeypatch.context() as patched, pytest.raises(PermissionError, match=stored.name):
+        patched.setattr(reader, "_RENAME_SECONDS", 0.1)
+        copy[0]
+    threading.Timer(0.3, _winapi.CloseHandle, [unshared]).start()
+    assert list(copy) == NUMBERS
+
+
 @pytest.mark.posix
 def test_a_rewrite_with_the_same_size_and_time_is_noticed(path, encode, cache):
     assert len(LineDataset(path)) == 200

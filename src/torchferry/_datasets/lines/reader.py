@@ -23,6 +23,8 @@ _MOST_OPEN_FILES = 256
 _DESCRIPTORS_ALLOWED_A_FILE = 12
 # Checksums guard each line that is read. A stat notices changes to other lines, but costs half of a read.
 _CHECK_SECONDS = 1e-4
+# A rename takes milliseconds. After this long, a refusal has another cause and is raised.
+_RENAME_SECONDS = 5
 _READ_BYTES = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 _seek_lock = threading.Lock()
@@ -53,7 +55,7 @@ class _OpenFile:
         self._text_bytes = index.copy_bytes or index.stamp[0]
         self._descriptors: list[int] = []
         self._data = self._open(source)
-        cached = self._open(index.path)
+        cached = self._open_index()
         if os.fstat(cached).st_size < index.file_bytes:
             raise _IndexReplaced
         self._entries = mmap.mmap(cached, index.file_bytes, access=mmap.ACCESS_READ)
@@ -64,6 +66,15 @@ class _OpenFile:
     def _open(self, path: str) -> int:
         self._descriptors.append(os.open(path, _READ_BYTES))
         return self._descriptors[-1]
+
+    def _open_index(self) -> int:
+        """Windows refuses to open a file while another builder is renaming its own index to that name."""
+        deadline = time.monotonic() + _RENAME_SECONDS
+        while os.name == "nt" and time.monotonic() < deadline:
+            with contextlib.suppress(PermissionError):
+                return self._open(self._index.path)
+            time.sleep(0.05)
+        return self._open(self._index.path)
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:  # `os` may be gone at exit.
         for descriptor in self._descriptors:
