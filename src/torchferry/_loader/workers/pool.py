@@ -193,14 +193,17 @@ class WorkerPool:
             return
         # As in torch, the timeout counts from the last reply of any worker.
         if self._timeout > 0 and time.monotonic() > max(start, self._last_reply) + self._timeout:
-            if not was_importing and time.monotonic() > self._last_importing + self._timeout:
-                activity = "still starting" if worker.is_starting else f"loading {self._describe(worker.jobs[0])}"
-                stack = worker.status.current_stack()
-                raise explanations.timeout_error(self._timeout, worker.pid, job.worker_id, activity, stack)
-            Patch.SLOW_START.record("slow start", f"timeout={self._timeout} did not count the workers' imports")
+            self._time_out_unless_importing(worker, job, was_importing)
         if self._after_death and time.monotonic() - start > _RECHECK_SECONDS:
             with self._closing_on_error():
                 self._after_death.raise_if_stuck(worker, self._workers, self._slowest_batch)
+
+    def _time_out_unless_importing(self, worker: WorkerHandle, job: Job, was_importing: bool) -> None:
+        if not was_importing and time.monotonic() > self._last_importing + self._timeout:
+            activity = "still starting" if worker.is_starting else f"loading {self._describe(worker.jobs[0])}"
+            stack = worker.status.current_stack()
+            raise explanations.timeout_error(self._timeout, worker.pid, job.worker_id, activity, stack)
+        Patch.SLOW_START.record("slow start", f"timeout={self._timeout} did not count the workers' imports")
 
     def poll(self, timeout: float = 0) -> None:
         unsent = [worker.channel for worker in self._workers if worker.channel.has_unsent]
