@@ -10,12 +10,14 @@ import numpy as np
 import pytest
 import torch
 from support import QUICK_START, RUN, in_child, program, succeed
+from torch.multiprocessing import reductions
 
 import torchferry
 from torchferry import _platform
 from torchferry._serialization import stock
-from torchferry._serialization.messages import dump_message
-from torchferry._torch_private import CAN_MOVE_STORAGE
+from torchferry._serialization.messages import dump_message, receive_storage
+from torchferry._serialization.pickle_context import InheritedDescriptor
+from torchferry._torch_private import CAN_MOVE_STORAGE, shared_descriptor
 
 
 def stock_bytes(obj):
@@ -171,6 +173,28 @@ def test_launches_under_each_switch(switches):
     done = succeed([*RUN, *switches.split(), program("launches.py"), switches])
     repairs = re.findall(r'a tensor\'s (hooks|\.grad).* the repair "hooks"', done.stderr)
     assert sorted(repairs) == ([] if switches == "--strict" else [".grad", "hooks"])
+
+
+@pytest.mark.linux
+def test_a_storage_that_arrives_on_the_last_low_descriptor_takes_no_spare_one():
+    def receive_many():
+        import resource
+
+        sent = torch.tensor([7], dtype=torch.uint8).share_memory_().untyped_storage()
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+        opened = [os.open(os.devnull, os.O_RDONLY)]
+        while opened[-1] < 100:
+            opened.append(os.dup(opened[0]))
+        os.close(opened[0])  # As when another thread closes a file while the storage is on its way.
+        kept = []
+        for _ in range(40):
+            arrived = InheritedDescriptor(os.dup(shared_descriptor(sent)))
+            kept.append(receive_storage(reductions.rebuild_storage_fd, torch.UntypedStorage, arrived, 1))
+            reductions.shared_cache.clear()  # Or torch would know the storage, and keep no more descriptors.
+        sent[0] = 8
+        return [storage[0] for storage in kept]
+
+    assert in_child(receive_many) == [8] * 40
 
 
 def test_a_gradient_warns_only_if_it_is_used_and_an_uncaught_start_leaves_its_argument_behind():

@@ -81,7 +81,9 @@ def dump_rescued(obj: object, protocol: int | None = None) -> memoryview:
 def receive_storage(rebuild: Callable[..., object], cls: type, sent: SentDescriptor, size: int) -> object:
     """torch keeps a descriptor for each storage that arrives. When they run out, map the storage and keep none."""
     fd = sent.detach()
-    if fd < _platform.descriptor_limit() - _SPARE_DESCRIPTORS:  # A new descriptor gets the lowest free number.
+    # torch keeps a duplicate, which gets the lowest free number. `fd` may sit far below, where a thread closed a file.
+    os.close(lowest_free := os.dup(fd))
+    if lowest_free < _platform.descriptor_limit() - _SPARE_DESCRIPTORS:
         return rebuild(cls, InheritedDescriptor(fd), size)
     try:
         return torch.frombuffer(_platform.map_file(fd, size), dtype=torch.uint8).untyped_storage()
